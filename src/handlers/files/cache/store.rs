@@ -1,0 +1,281 @@
+//! What the cache holds, within its budget.
+//!
+//! A miss costs about the same whatever the file's size, so an entry is worth its recent uses per byte.
+//! A newcomer gets in only by displacing entries of less than half its worth; one pass over a large tree
+//! therefore flushes nothing that is in use. Equal bytes are held once, whatever their names.
+#![expect(clippy::disallowed_methods, reason = "runs off the loop")]
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+
+use crossbeam_queue::SegQueue;
+use foldhash::HashMap;
+
+use super::Entry;
+use crate::handlers::files::coding::Coding;
+use crate::handlers::files::disk::Watches;
+use crate::handlers::files::entry::{Digest, Key, Origin};
+
+/// An entry's cost beyond its path and its bytes: once, and in the index of each loop.
+const ENTRY_BYTES: usize = 900;
+const INDEX_BYTES: usize = 160;
+
+/// What an entry without a file is taken to weigh, so that a scan for names cannot displace files.
+const MISS_WEIGHT: usize = 1 << 20;
+
+const HALF_LIFE_SECONDS: u64 = 60;
+
+/// Is told the hashes of entries that have gone, and says whether it wants to hear of more.
+pub(super) type Subscriber = Box<dyn Fn(&Arc<[u64]>) -> bool + Send>;
+
+/// A file's digest, and what was done to it.
+type BlobId = (Digest, Option<Coding>);
+
+fn blob_id(origin: &Origin) -> Option<BlobId> {
+    Some((origin.digest?, origin.compressed))
+}
+
+pub struct Blob {
+    bytes: Box<[u8]>,
+    alive_bytes: Arc<AtomicUsize>,
+}
+
+impl Blob {
+    /// With a reference count of its own, so that a loop's clones of it touch no shared cache line.
+    pub fn share(self: &Arc<Self>) -> bytes::Bytes {
+        struct Owner(Arc<Blob>);
+
+        impl AsRef<[u8]> for Owner {
+            fn as_ref(&self) -> &[u8] {
+                &self.0.bytes
+            }
+        }
+
+        bytes::Bytes::from_owner(Owner(Arc::clone(self)))
+    }
+}
+
+impl Drop for Blob {
+    fn drop(&mut self) {
+        self.alive_bytes.fetch_sub(self.bytes.len(), Relaxed);
+    }
+}
+
+pub struct Store {
+    inner: Mutex<Inner>,
+    budget: usize,
+    used: AtomicUsize,
+    /// Blobs that slow clients still hold count here, though they have been evicted.
+    alive_bytes: Arc<AtomicUsize>,
+    newcomers: SegQueue<Subscriber>,
+}
+
+#[derive(Default)]
+struct Inner {
+    records: HashMap<u64, Record>,
+    /// Hashes by the logarithm of their weight. A plain sample would miss the few large entries.
+    classes: [Vec<u64>; 32],
+    blobs: HashMap<BlobId, (Arc<Blob>, usize)>,
+    subscribers: Vec<Subscriber>,
+}
+
+struct Record {
+    entry: Arc<Entry>,
+    _watches: Option<Watches>,
+    overhead: usize,
+    weight: usize,
+    position: usize,
+    aged: Instant,
+}
+
+fn class(weight: usize) -> usize {
+    weight.ilog2() as usize
+}
+
+fn worth(uses: u32, weight: usize) -> f32 {
+    uses as f32 / weight as f32
+}
+
+/// The store, locked. Removing a watch can block, so what is removed is dropped after the lock.
+struct Locked<'a> {
+    inner: MutexGuard<'a, Inner>,
+    removed: Vec<Record>,
+    store: &'a Store,
+}
+
+impl Store {
+    pub fn new(budget: usize) -> Self {
+        let (inner, used, alive_bytes, newcomers) = Default::default();
+        Self { inner, budget, used, alive_bytes, newcomers }
+    }
+
+    pub fn size(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    /// Does not block.
+    pub(super) fn subscribe(&self, subscriber: Subscriber) {
+        self.newcomers.push(subscriber);
+    }
+
+    fn lock(&self) -> Locked<'_> {
+        let mut inner = self.inner.lock().expect("nothing panics under it");
+        inner.subscribers.extend(std::iter::from_fn(|| self.newcomers.pop()));
+        Locked { inner, removed: Vec::new(), store: self }
+    }
+
+    pub fn get(&self, key: &Key) -> Option<Arc<Entry>> {
+        self.lock()
+            .inner
+            .records
+            .get(&key.hash)
+            .map(|record| Arc::clone(&record.entry))
+            .filter(|entry| entry.key == *key)
+    }
+
+    pub fn compressed(&self, digest: Digest, coding: Coding) -> Option<Vec<u8>> {
+        let blob = Arc::clone(&self.lock().inner.blobs.get(&(digest, Some(coding)))?.0);
+        Some(blob.bytes.to_vec())
+    }
+
+    /// Whether so many bytes, so often used, are likely to be taken in.
+    pub fn would_admit(&self, bytes: usize, uses: u32) -> bool {
+        self.can_hold(bytes)
+            && (self.size() + bytes + 2 * ENTRY_BYTES <= self.budget
+                || self.lock().victim(worth(uses, bytes)).is_some())
+    }
+
+    fn can_hold(&self, bytes: usize) -> bool {
+        bytes <= self.budget / 8 && self.alive_bytes.load(Relaxed) + bytes <= self.budget + self.budget / 4
+    }
+
+    /// Stores `entry` in place of any with its key: with `bytes` if there is room, which are then taken.
+    /// If there is no room even without, the entry comes back retired.
+    pub fn insert(
+        &self,
+        mut entry: Entry,
+        bytes: &mut Option<Vec<u8>>,
+        watches: Option<Watches>,
+    ) -> Arc<Entry> {
+        let mut locked = self.lock();
+        let overhead = ENTRY_BYTES + 2 * entry.key.path.len() + INDEX_BYTES * locked.inner.subscribers.len();
+        let (uses, origin) = (entry.uses.load(Relaxed), entry.found.form().map(|form| &form.origin));
+        // The blob is claimed first, so that it survives the entry that this one replaces.
+        let id = origin.and_then(blob_id);
+        let mut blob = id.and_then(|id| locked.claim(id));
+        locked.remove(entry.key.hash);
+        if let (None, Some(id), Some(size)) = (&blob, id, bytes.as_ref().map(Vec::len))
+            && self.can_hold(size)
+            && locked.make_room(overhead + size, worth(uses, overhead + size))
+        {
+            blob = bytes.take().map(|bytes| locked.add_blob(id, bytes));
+        }
+        let weight = if origin.is_some() {
+            overhead + blob.as_ref().map_or(0, |blob| blob.bytes.len())
+        } else {
+            MISS_WEIGHT
+        };
+        let usable = blob.is_some() || origin.is_none_or(|origin| origin.compressed.is_none());
+        let admitted = usable && locked.make_room(overhead, worth(uses, weight));
+        (entry.blob, entry.retired) = (blob, (!admitted).into());
+        let entry = Arc::new(entry);
+        if admitted {
+            let members = &mut locked.inner.classes[class(weight)];
+            members.push(entry.key.hash);
+            let (position, aged) = (members.len() - 1, Instant::now());
+            let record =
+                Record { entry: Arc::clone(&entry), _watches: watches, overhead, weight, position, aged };
+            locked.inner.records.insert(entry.key.hash, record);
+            self.used.fetch_add(overhead, Relaxed);
+        } else {
+            locked.release_blob(&entry);
+        }
+        entry
+    }
+
+    pub fn remove(&self, entry: &Arc<Entry>) {
+        let mut locked = self.lock();
+        if locked.inner.records.get(&entry.key.hash).is_some_and(|record| Arc::ptr_eq(&record.entry, entry)) {
+            locked.remove(entry.key.hash);
+        }
+    }
+}
+
+impl Locked<'_> {
+    fn claim(&mut self, id: BlobId) -> Option<Arc<Blob>> {
+        let (blob, entries) = self.inner.blobs.get_mut(&id)?;
+        *entries += 1;
+        Some(Arc::clone(blob))
+    }
+
+    fn add_blob(&mut self, id: BlobId, bytes: Vec<u8>) -> Arc<Blob> {
+        self.store.used.fetch_add(bytes.len(), Relaxed);
+        self.store.alive_bytes.fetch_add(bytes.len(), Relaxed);
+        let blob = Arc::new(Blob { bytes: bytes.into(), alive_bytes: Arc::clone(&self.store.alive_bytes) });
+        self.inner.blobs.insert(id, (Arc::clone(&blob), 1));
+        blob
+    }
+
+    fn release_blob(&mut self, entry: &Entry) {
+        let Some(id) = entry.blob.as_ref().and_then(|_| blob_id(&entry.found.form()?.origin)) else { return };
+        let (blob, entries) = self.inner.blobs.get_mut(&id).expect("an entry's blob is listed");
+        *entries -= 1;
+        if *entries == 0 {
+            self.store.used.fetch_sub(blob.bytes.len(), Relaxed);
+            self.inner.blobs.remove(&id);
+        }
+    }
+
+    fn make_room(&mut self, bytes: usize, worth: f32) -> bool {
+        while self.store.size() + bytes > self.store.budget {
+            let Some(victim) = self.victim(worth) else { return false };
+            self.remove(victim);
+        }
+        true
+    }
+
+    /// The least worth of a sample, if that is less than half of `rival`.
+    fn victim(&mut self, rival: f32) -> Option<u64> {
+        let Inner { records, classes, .. } = &mut *self.inner;
+        let now = Instant::now();
+        let sample = classes.iter().filter_map(|members| fastrand::choice(members)).filter_map(|hash| {
+            let record = records.get_mut(hash)?;
+            let halvings = (now - record.aged).as_secs() / HALF_LIFE_SECONDS;
+            let mut uses = record.entry.uses.load(Relaxed);
+            if halvings > 0 {
+                (uses, record.aged) = (uses >> halvings.min(31), now);
+                record.entry.uses.store(uses, Relaxed);
+            }
+            Some((*hash, worth(uses, record.weight)))
+        });
+        sample
+            .min_by(|a, b| a.1.total_cmp(&b.1))
+            .filter(|(_, least)| least * 2.0 < rival)
+            .map(|(hash, _)| hash)
+    }
+
+    fn remove(&mut self, hash: u64) {
+        let Inner { records, classes, .. } = &mut *self.inner;
+        let Some(record) = records.remove(&hash) else { return };
+        let members = &mut classes[class(record.weight)];
+        members.swap_remove(record.position);
+        if let Some(moved) = members.get(record.position).and_then(|moved| records.get_mut(moved)) {
+            moved.position = record.position;
+        }
+        record.entry.retired.store(true, SeqCst);
+        self.store.used.fetch_sub(record.overhead, Relaxed);
+        self.release_blob(&record.entry);
+        self.removed.push(record);
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        if !self.removed.is_empty() {
+            let hashes = self.removed.iter().map(|record| record.entry.key.hash).collect();
+            self.inner.subscribers.retain(|subscriber| subscriber(&hashes));
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! A directory to serve, and how.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use globset::{GlobBuilder, GlobSet};
+
+use super::disk::Releases;
+use crate::http::{CleanPath, Headers, StatusCode};
+
+/// How a [`Directory`] is served. Paths and patterns are relative to it, and start with a slash.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// Directories outside the root in which symbolic links may end.
+    pub allow_links_to: Vec<PathBuf>,
+    /// Show a directory that has no `index.html` as a listing.
+    pub list: bool,
+    /// Answer a page request for a path that does not exist with `/index.html`.
+    pub spa: bool,
+    /// Patterns, such as `/assets/**`, for files that browsers may keep for a year without asking.
+    pub immutable: Vec<String>,
+    /// When the root is a link and is repointed, still find assets in the old target for this long.
+    pub keep_previous: Duration,
+    /// Answer `/about` with `/about.html`.
+    pub extensionless: bool,
+    /// Use precompressed siblings, and compress what gains by it. On by default.
+    pub compress: bool,
+    /// Media types by extension, in lower case and without the dot, before the built-in ones.
+    pub types: HashMap<String, String>,
+    /// Files to send as the body of a 403 or 404.
+    pub error_pages: HashMap<StatusCode, String>,
+    /// The `Cache-Control` of files that are not `immutable`: `no-cache` by default.
+    pub cache_control: String,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            allow_links_to: Vec::new(),
+            list: false,
+            spa: false,
+            immutable: Vec::new(),
+            keep_previous: Duration::ZERO,
+            extensionless: false,
+            compress: true,
+            types: HashMap::new(),
+            error_pages: HashMap::new(),
+            cache_control: "no-cache".into(),
+        }
+    }
+}
+
+/// A directory with its [`Options`]. Make it once and clone it for each loop, so that they share what
+/// is cached of it.
+#[derive(Clone)]
+pub struct Directory(pub(super) Arc<Root>);
+
+pub(super) struct Root {
+    pub id: u64,
+    /// Absolute. It is resolved for each look-up, so it can be a link that is repointed.
+    pub path: PathBuf,
+    pub options: Options,
+    pub immutable: GlobSet,
+    pub releases: Arc<Releases>,
+}
+
+impl Directory {
+    /// Checks the options. The directory itself is not looked at, and need not exist yet.
+    pub fn new(path: impl Into<PathBuf>, mut options: Options) -> io::Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let invalid = |problem: String| io::Error::new(io::ErrorKind::InvalidInput, problem);
+        let mut immutable = GlobSet::builder();
+        for pattern in &options.immutable {
+            let glob = GlobBuilder::new(pattern.trim_start_matches('/')).literal_separator(true).build();
+            immutable.add(glob.map_err(|error| invalid(error.to_string()))?);
+        }
+        let immutable = immutable.build().map_err(|error| invalid(error.to_string()))?;
+        let values = options.types.values().map(|value| ("Content-Type", value));
+        for (name, value) in values.chain([("Cache-Control", &options.cache_control)]) {
+            Headers::new().append(name, value).map_err(|error| invalid(error.to_string()))?;
+        }
+        for (status, page) in &options.error_pages {
+            if !matches!(*status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) {
+                return Err(invalid(format!(
+                    "a directory has error pages for 403 and 404, not {}",
+                    status.as_u16()
+                )));
+            }
+            CleanPath::new(page, &mut Vec::new())
+                .map_err(|error| invalid(format!("the error page {page:?}: {error}")))?;
+        }
+        for place in &mut options.allow_links_to {
+            *place = std::path::absolute(&place)?;
+        }
+        let (id, path) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), std::path::absolute(path.into())?);
+        Ok(Self(Arc::new(Root { id, path, options, immutable, releases: Arc::default() })))
+    }
+}
+
+/// Whether a name below the root is one that is never served or listed.
+pub(super) fn is_hidden(name: &[u8]) -> bool {
+    name.starts_with(b".") && name != b".well-known"
+}
+
+#[inline]
+pub(super) fn has_hidden_name(path: &[u8]) -> bool {
+    let name_at = |dot: usize| path[dot..].split(|&byte| byte == b'/').next().unwrap_or_default();
+    memchr::memchr_iter(b'.', path).any(|dot| path[..dot].ends_with(b"/") && is_hidden(name_at(dot)))
+}

@@ -1,0 +1,108 @@
+//! The filesystem as a look-up sees it. All that is here blocks, and runs in offloaded jobs, but for
+//! [`Watcher::catch_up`] and the reading of a [`Basis`] or of [`Mounts`].
+#![expect(clippy::disallowed_methods, reason = "runs off the loop")]
+
+mod mounts;
+mod releases;
+mod walk;
+mod watch;
+
+use std::io;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+pub(super) use mounts::{MountId, MountTable, Mounts, Passage};
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag};
+use nix::sys::stat::FileStat;
+pub(super) use releases::Releases;
+pub(super) use walk::{Kind, Place, Stop, Walk};
+pub(super) use watch::{Basis, Epoch, Watcher, Watches};
+
+use crate::fs::Version;
+use crate::sys::Fd;
+
+/// What tells one version of a file from another, short of reading it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Stamp {
+    inode: (u64, u64),
+    pub size: u64,
+    pub modified: SystemTime,
+    changed: SystemTime,
+}
+
+impl Stamp {
+    fn new(stat: &FileStat) -> Self {
+        // HTTP has no dates before 1970.
+        let time = |seconds: i64, nanos: i64| {
+            SystemTime::UNIX_EPOCH + Duration::new(seconds.clamp(0, 1 << 40) as u64, nanos as u32)
+        };
+        let (modified, changed) =
+            (time(stat.st_mtime, stat.st_mtime_nsec), time(stat.st_ctime, stat.st_ctime_nsec));
+        Self { inode: (stat.st_dev, stat.st_ino), size: stat.st_size as u64, modified, changed }
+    }
+
+    pub fn of(path: &Path) -> io::Result<Self> {
+        Ok(Self::new(&nix::sys::stat::stat(path)?))
+    }
+
+    /// Without the device, whose number can differ from one boot to the next.
+    pub fn to_bytes(self) -> Vec<u8> {
+        let nanos =
+            |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos();
+        [self.inode.1.into(), self.size.into(), nanos(self.modified), nanos(self.changed)]
+            .map(u128::to_le_bytes)
+            .concat()
+    }
+
+    /// For how long the file has not been changed.
+    pub fn quiet_time(&self) -> Duration {
+        self.changed.elapsed().unwrap_or_default()
+    }
+
+    /// Whether a further write could leave the stamp as it is, because the clock has not moved on.
+    pub fn is_unsettled(&self) -> bool {
+        let whole_seconds =
+            self.changed.duration_since(SystemTime::UNIX_EPOCH).is_ok_and(|time| time.subsec_nanos() == 0);
+        self.changed
+            .elapsed()
+            .is_ok_and(|quiet| quiet < Duration::from_millis(if whole_seconds { 2000 } else { 20 }))
+    }
+}
+
+pub(super) struct Opened {
+    fd: Fd,
+    stat: FileStat,
+    pub stamp: Stamp,
+}
+
+impl Opened {
+    /// Opens a regular file by a path that a [`Walk`] has resolved. A link that has been slipped into
+    /// the path since is refused, so the file is where the walk found it to be.
+    pub fn new(real_path: &Path) -> io::Result<Self> {
+        let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+        let how = OpenHow::new().flags(flags).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+        let fd = Fd::file(nix::fcntl::openat2(AT_FDCWD, real_path, how)?);
+        let stat = nix::sys::stat::fstat(&fd)?;
+        if Kind::of(&stat) != Kind::File {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(Self { fd, stat, stamp: Stamp::new(&stat) })
+    }
+
+    /// All the bytes, or `None` if the file was written to meanwhile.
+    pub fn read(&self) -> io::Result<Option<Vec<u8>>> {
+        let mut bytes = vec![0; self.stamp.size as usize];
+        let read = Version::read_exactly(&self.fd, &mut bytes, 0);
+        let after = Stamp::new(&nix::sys::stat::fstat(&self.fd)?);
+        if after.size < self.stamp.size
+            || (after.size == self.stamp.size && after.modified != self.stamp.modified)
+        {
+            return Ok(None);
+        }
+        read.map(|()| Some(bytes))
+    }
+
+    pub fn into_version(self) -> io::Result<Version> {
+        Version::new(self.fd, &self.stat)
+    }
+}

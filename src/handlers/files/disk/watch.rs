@@ -1,0 +1,242 @@
+//! Knows whether anything that a look-up saw has changed since, without asking the disk.
+//!
+//! inotify queues an event before the writer's call returns. So a loop that catches up on events after
+//! it has received a request, and before it answers from memory, is never stale.
+//!
+//! Any loop may read the one queue, and none takes a lock for it. An event only writes the time, by a
+//! counter, into a slot chosen by its watch and name. A look-up notes the time before it begins and the
+//! slots that it relies on, and it stands until one of them shows a later time. Two things that share a
+//! slot cost a needless look-up and no more.
+
+use std::collections::hash_map::Entry;
+use std::ffi::OsStr;
+use std::hash::BuildHasher;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+
+use foldhash::HashMap;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, WatchDescriptor};
+
+/// For inodes, and as many again for names in directories.
+const SLOTS: usize = 1 << 16;
+
+/// Each read brings about a hundred events.
+const READS_PER_TURN: usize = 8;
+
+/// Stands for what no watch covers: lost events, and mounts.
+const EVERYTHING: Slot = Slot(2 * SLOTS as u32);
+
+/// `IN_MASK_ADD`: keep the events that the inode is watched for already.
+const ADD: Flags = Flags::from_bits_retain(libc::IN_MASK_ADD);
+const IDENTITY: Flags = Flags::IN_ATTRIB.union(Flags::IN_MOVE_SELF).union(Flags::IN_DELETE_SELF);
+const CONTENT: Flags = Flags::IN_MODIFY.union(Flags::IN_CLOSE_WRITE);
+const NAMES: Flags = Flags::IN_CREATE.union(Flags::IN_MOVED_TO).union(Flags::IN_DELETE);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Slot(u32);
+
+impl Slot {
+    fn of(watch: WatchDescriptor, name: Option<&OsStr>) -> Self {
+        // In lower case, for directories that ignore case.
+        let named = |name: &OsStr| {
+            foldhash::quality::FixedState::default().hash_one((watch.as_raw(), name.to_ascii_lowercase()))
+        };
+        Self(name.map_or(watch.as_raw() as usize % SLOTS, |name| SLOTS + named(name) as usize % SLOTS) as u32)
+    }
+}
+
+/// Changes whenever events have been taken in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Epoch(u64);
+
+pub struct Watcher {
+    /// Without one, nothing is ever known to be unchanged.
+    inotify: Option<Inotify>,
+    clock: AtomicU64,
+    slots: Box<[AtomicU64]>,
+    /// Loops that have read events and not yet written them to the slots.
+    readers: AtomicUsize,
+    epoch: AtomicU64,
+    /// How many look-ups rely on each watch; zero while it is being removed. Loops never lock it.
+    users: Mutex<HashMap<WatchDescriptor, u32>>,
+    /// Half of what the user may have, since other programs need theirs.
+    budget: usize,
+    over_budget: AtomicBool,
+    warned: AtomicBool,
+}
+
+impl Watcher {
+    pub fn new() -> Self {
+        let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).inspect_err(|error| {
+            tracing::warn!("cannot use inotify: {error}; files are checked for each request. See fs.inotify.max_user_instances");
+        });
+        let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches").ok();
+        let budget = allowed.and_then(|text| text.trim().parse().ok()).unwrap_or(8192) / 2;
+        let slots = (0..=EVERYTHING.0).map(|_| AtomicU64::new(0)).collect();
+        let (clock, readers, epoch, users, over_budget, warned) = Default::default();
+        Self { inotify: inotify.ok(), clock, slots, readers, epoch, users, budget, over_budget, warned }
+    }
+
+    /// Takes in the events that are queued. `None` if some are still on their way to the slots, because
+    /// there are too many for one turn or another loop has them in hand. Never blocks.
+    pub fn catch_up(&self) -> Option<Epoch> {
+        let inotify = self.inotify.as_ref()?;
+        let quiet =
+            nix::poll::poll(&mut [PollFd::new(inotify.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)
+                == Ok(0);
+        let emptied = quiet || (0..READS_PER_TURN).any(|_| !self.read_events(inotify));
+        (emptied && self.readers.load(SeqCst) == 0).then(|| Epoch(self.epoch.load(SeqCst)))
+    }
+
+    /// `false` if there were none.
+    fn read_events(&self, inotify: &Inotify) -> bool {
+        self.readers.fetch_add(1, SeqCst);
+        let events = inotify.read_events();
+        if let Ok(events) = &events {
+            self.mark(events.iter().map(|event| match event.mask.contains(Flags::IN_Q_OVERFLOW) {
+                true => EVERYTHING,
+                false => Slot::of(event.wd, event.name.as_deref()),
+            }));
+        }
+        self.readers.fetch_sub(1, SeqCst);
+        !matches!(events, Err(Errno::EAGAIN))
+    }
+
+    /// The time is taken after the events were read, so it is later than that of any look-up before them.
+    fn mark(&self, slots: impl IntoIterator<Item = Slot>) {
+        let now = self.clock.fetch_add(1, SeqCst) + 1;
+        for slot in slots {
+            self.slots[slot.0 as usize].fetch_max(now, SeqCst);
+        }
+        self.epoch.fetch_add(1, SeqCst);
+    }
+
+    pub fn forget_everything(&self) {
+        self.mark([EVERYTHING]);
+    }
+
+    /// Whether nothing that `basis` relies on has changed, as far as events have been taken in.
+    pub fn still_holds(&self, basis: &Basis) -> bool {
+        basis.slots.iter().all(|slot| self.slots[slot.0 as usize].load(SeqCst) <= basis.since)
+    }
+
+    pub(super) fn begin(self: &Arc<Self>) -> Trail {
+        let (since, complete) =
+            (self.clock.load(SeqCst), self.inotify.is_some() && !self.over_budget.load(Relaxed));
+        Trail { watcher: Arc::clone(self), since, slots: vec![EVERYTHING], added: Vec::new(), complete }
+    }
+
+    fn warn_of_shortage(&self) {
+        if !self.warned.swap(true, Relaxed) {
+            tracing::warn!(
+                "out of inotify watches; further files are checked for each request. Raise fs.inotify.max_user_watches"
+            );
+        }
+    }
+}
+
+/// What a finished look-up relies on.
+pub struct Basis {
+    since: u64,
+    slots: Box<[Slot]>,
+}
+
+/// Sets watches for a look-up as it goes. Each must be set before what it covers is looked at.
+pub(super) struct Trail {
+    watcher: Arc<Watcher>,
+    since: u64,
+    slots: Vec<Slot>,
+    added: Vec<WatchDescriptor>,
+    /// Every change to what was seen will raise an event.
+    pub complete: bool,
+}
+
+impl Trail {
+    fn add(&mut self, path: &Path, flags: Flags, name: Option<&OsStr>) -> Result<(), Errno> {
+        let inotify = self.watcher.inotify.as_ref().filter(|_| self.complete).ok_or(Errno::ENOSYS)?;
+        let watch = inotify.add_watch(path, flags | ADD | Flags::IN_DONT_FOLLOW).inspect_err(|&errno| {
+            if errno == Errno::ENOSPC {
+                self.watcher.warn_of_shortage();
+            }
+        })?;
+        self.added.push(watch);
+        self.slots.push(Slot::of(watch, name));
+        Ok(())
+    }
+
+    /// Watches `path` if it is a directory, and says whether it was.
+    pub fn directory(&mut self, path: &Path) -> bool {
+        self.add(path, IDENTITY | Flags::IN_ONLYDIR, None).is_ok()
+    }
+
+    /// Watches the inode itself, which also hears of writes through its other names.
+    pub fn file(&mut self, path: &Path) -> bool {
+        self.add(path, IDENTITY | CONTENT, None).is_ok()
+    }
+
+    /// Watches for `path` to come or go.
+    pub fn name(&mut self, path: &Path) {
+        if let Some(parent) = path.parent() {
+            self.complete &= self.add(parent, NAMES | Flags::IN_ONLYDIR, path.file_name()).is_ok();
+        }
+    }
+
+    /// `None` unless the trail is complete.
+    pub fn finish(mut self) -> Option<(Basis, Watches)> {
+        let watches = self.claim();
+        self.slots.sort_unstable();
+        self.slots.dedup();
+        self.complete.then(|| (Basis { since: self.since, slots: self.slots[..].into() }, watches))
+    }
+
+    fn claim(&mut self) -> Watches {
+        let mut held = std::mem::take(&mut self.added);
+        if !held.is_empty() {
+            let mut users = self.watcher.users.lock().expect("nothing panics under it");
+            held.retain(|&watch| {
+                let leaving = users.get(&watch) == Some(&0);
+                self.complete &= !leaving;
+                *users.entry(watch).or_default() += u32::from(!leaving);
+                !leaving
+            });
+            if users.len() >= self.watcher.budget {
+                self.watcher.over_budget.store(true, Relaxed);
+                self.watcher.warn_of_shortage();
+            }
+        }
+        Watches { watcher: Arc::clone(&self.watcher), held: held.into() }
+    }
+}
+
+impl Drop for Trail {
+    fn drop(&mut self) {
+        self.claim();
+    }
+}
+
+/// Keeps watches set. Dropping it blocks, and the removal of a watch is itself an event.
+pub struct Watches {
+    watcher: Arc<Watcher>,
+    held: Box<[WatchDescriptor]>,
+}
+
+impl Drop for Watches {
+    fn drop(&mut self) {
+        let Watcher { inotify, users, budget, over_budget, .. } = &*self.watcher;
+        let users = || users.lock().expect("nothing panics under it");
+        for &watch in &self.held {
+            let last = matches!(users().entry(watch).and_modify(|count| *count -= 1), Entry::Occupied(count) if *count.get() == 0);
+            if last && let Some(inotify) = inotify {
+                let _ = inotify.rm_watch(watch);
+                let mut users = users();
+                users.remove(&watch);
+                over_budget.store(users.len() >= *budget, Relaxed);
+            }
+        }
+    }
+}

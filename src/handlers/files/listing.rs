@@ -1,0 +1,249 @@
+//! A directory as a page, or as JSON.
+//!
+//! It is read, sorted and written in one offloaded job. Long directories come in pages, so what a slow
+//! client makes us hold is bounded.
+
+use std::cmp::Ordering;
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use askama::Template;
+use serde::Serialize;
+
+use super::coding::weighted;
+use super::directory::is_hidden;
+use super::disk::{Kind, Place, Stamp, Stop, Walk};
+use super::lanes::Work;
+use super::locate::{Locator, relative};
+use super::{Call, Inner, fail};
+use crate::proto::path::encode;
+use crate::reactor::Loop;
+
+const PAGE_ENTRIES: usize = 2000;
+const MAX_ENTRIES: usize = 1_000_000;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Column {
+    Name,
+    Size,
+    Modified,
+}
+
+const COLUMNS: [(Column, &str, &str); 3] = [
+    (Column::Name, "name", "Name"),
+    (Column::Size, "size", "Size"),
+    (Column::Modified, "modified", "Modified"),
+];
+
+/// What the query and the `Accept` header ask for.
+struct View {
+    column: Column,
+    descending: bool,
+    page: usize,
+    json: bool,
+}
+
+impl View {
+    fn of(request: &crate::http::Request<'_>) -> Self {
+        let weight = |wanted: &[u8]| {
+            let accept = request.header("accept").unwrap_or_default().as_bytes();
+            weighted(accept)
+                .find(|(media, _)| media.eq_ignore_ascii_case(wanted))
+                .map_or(0, |(_, weight)| weight)
+        };
+        let json = weight(b"application/json") > weight(b"text/html");
+        let mut view = Self { column: Column::Name, descending: false, page: 1, json };
+        for (name, value) in form_urlencoded::parse(request.query_string().unwrap_or_default().as_bytes()) {
+            match &*name {
+                "sort" => {
+                    view.column =
+                        COLUMNS.iter().find(|known| known.1 == value).map_or(Column::Name, |known| known.0)
+                }
+                "order" => view.descending = value == "desc",
+                "page" => view.page = value.parse().unwrap_or(1).clamp(1, MAX_ENTRIES),
+                "format" => view.json = value == "json",
+                _ => {}
+            }
+        }
+        view
+    }
+
+    fn link(&self) -> String {
+        let (order, format) =
+            (if self.descending { "desc" } else { "asc" }, if self.json { "&format=json" } else { "" });
+        format!("?sort={}&order={order}&page={}{format}", COLUMNS[self.column as usize].1, self.page)
+    }
+}
+
+struct Item {
+    name: OsString,
+    is_directory: bool,
+    /// The size and the time, read only where they are needed.
+    details: Option<(u64, SystemTime)>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    /// Bytes that are not UTF-8 are replaced here, and kept in `href`.
+    name: String,
+    href: String,
+    #[serde(rename = "type")]
+    kind: &'static str,
+    size: Option<u64>,
+    modified: String,
+}
+
+struct Heading {
+    title: &'static str,
+    href: String,
+    order: &'static str,
+}
+
+#[derive(Serialize, Template)]
+#[template(path = "listing.html")]
+struct Page {
+    path: String,
+    total: usize,
+    previous: Option<String>,
+    next: Option<String>,
+    entries: Vec<Row>,
+    #[serde(skip)]
+    has_parent: bool,
+    #[serde(skip)]
+    headings: [Heading; 3],
+}
+
+pub(super) fn send(lp: &mut Loop, files: &Inner, path: &[u8], Call { root, request, response }: Call<'_>) {
+    let (view, cache, root, name) =
+        (View::of(&request), Arc::clone(&files.index.cache), Arc::clone(root), relative(path).to_owned());
+    let title = percent_encoding::percent_decode_str(request.path()).decode_utf8_lossy().into_owned();
+    let media = if view.json { "application/json" } else { "text/html; charset=utf-8" };
+    let place = root.path.join(&name);
+    let job = move |mounts: &_, passage: &_| {
+        let mut locator = Locator { root: &root, walk: Walk::new(&cache.watcher, mounts, passage) };
+        locator.walk.stop_watching();
+        let page = Lister { base: locator.base()?, locator, name: &name }.page(&view, &title)?;
+        Ok(if view.json { serde_json::to_string(&page)? } else { page.render().map_err(io::Error::other)? })
+    };
+    files.lanes.run(lp, Work::Listings, &place.clone(), job, move |lp, page| match page {
+        Ok((page, _)) => response
+            .header("Content-Type", media)
+            .header("Cache-Control", "no-cache")
+            .header("Vary", "Accept")
+            .header("X-Content-Type-Options", "nosniff")
+            .send(lp, page),
+        Err(error) => {
+            tracing::warn!("cannot list {place:?}: {error}");
+            fail(lp, response, &error);
+        }
+    });
+}
+
+struct Lister<'a> {
+    locator: Locator<'a>,
+    base: Place,
+    name: &'a Path,
+}
+
+impl Lister<'_> {
+    fn page(mut self, view: &View, title: &str) -> Result<Page, Stop> {
+        let directory = self.locator.directory(&self.base, self.name)?.ok_or(io::ErrorKind::NotFound)?.path;
+        let mut items = self.read(&directory)?;
+        let details = |item: &Item| {
+            item.details.or_else(|| {
+                Stamp::of(&directory.join(&item.name)).ok().map(|stamp| (stamp.size, stamp.modified))
+            })
+        };
+        if view.column != Column::Name {
+            items.iter_mut().for_each(|item| item.details = details(item));
+        }
+        items.sort_unstable_by(|a, b| b.is_directory.cmp(&a.is_directory).then_with(|| compare(view, a, b)));
+        let shown = items.iter().skip((view.page - 1) * PAGE_ENTRIES).take(PAGE_ENTRIES);
+        let heading = |(column, _, title)| {
+            let (chosen, order) =
+                (column == view.column, if view.descending { "descending" } else { "ascending" });
+            let href = View { column, descending: chosen && !view.descending, page: 1, json: false }.link();
+            Heading { title, href, order: if chosen { order } else { "none" } }
+        };
+        Ok(Page {
+            path: title.into(),
+            total: items.len(),
+            previous: (view.page > 1).then(|| View { page: view.page - 1, ..*view }.link()),
+            next: (view.page * PAGE_ENTRIES < items.len())
+                .then(|| View { page: view.page + 1, ..*view }.link()),
+            entries: shown.filter_map(|item| Some(Row::new(item, details(item)?))).collect(),
+            has_parent: !self.name.as_os_str().is_empty(),
+            headings: COLUMNS.map(heading),
+        })
+    }
+
+    /// The names that a request would be answered for.
+    #[expect(clippy::disallowed_methods, reason = "runs off the loop")]
+    fn read(&mut self, directory: &Path) -> Result<Vec<Item>, Stop> {
+        let mut items = Vec::new();
+        for entry in std::fs::read_dir(directory)? {
+            let entry = entry?;
+            let (name, Ok(kind)) = (entry.file_name(), entry.file_type()) else { continue };
+            let is_directory = if is_hidden(name.as_bytes()) {
+                continue;
+            } else if kind.is_symlink() {
+                match self.locator.inside(&self.base, &self.name.join(&name)) {
+                    Ok(Some(place)) => place.kind == Kind::Directory,
+                    Ok(None) | Err(Stop::Failed(_)) => continue,
+                    Err(enter) => return Err(enter),
+                }
+            } else if kind.is_dir() || kind.is_file() {
+                kind.is_dir()
+            } else {
+                continue;
+            };
+            if items.len() == MAX_ENTRIES {
+                return Err(io::Error::other(format!("it has more than {MAX_ENTRIES} entries")).into());
+            }
+            items.push(Item { name, is_directory, details: None });
+        }
+        Ok(items)
+    }
+}
+
+fn compare(view: &View, a: &Item, b: &Item) -> Ordering {
+    let order = match view.column {
+        Column::Size if !a.is_directory => {
+            a.details.map(|details| details.0).cmp(&b.details.map(|details| details.0))
+        }
+        Column::Modified => a.details.map(|details| details.1).cmp(&b.details.map(|details| details.1)),
+        _ => Ordering::Equal,
+    };
+    let order =
+        order.then_with(|| natural(a.name.as_bytes(), b.name.as_bytes())).then_with(|| a.name.cmp(&b.name));
+    if view.descending { order.reverse() } else { order }
+}
+
+/// Without regard to case, and with `2` before `10`.
+fn natural(a: &[u8], b: &[u8]) -> Ordering {
+    fn pieces(name: &[u8]) -> impl Iterator<Item = (u8, u64)> {
+        let runs = name.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit());
+        runs.map(|run| {
+            crate::proto::decimal(run).map_or((run[0].to_ascii_lowercase(), 0), |number| (b'0', number))
+        })
+    }
+    pieces(a).cmp(pieces(b))
+}
+
+impl Row {
+    fn new(item: &Item, (size, modified): (u64, SystemTime)) -> Self {
+        const YEAR_9999: std::time::Duration = std::time::Duration::from_secs(253_402_300_799);
+        Self {
+            name: item.name.to_string_lossy().into_owned(),
+            href: format!("{}{}", encode(item.name.as_bytes()), if item.is_directory { "/" } else { "" }),
+            kind: if item.is_directory { "directory" } else { "file" },
+            size: (!item.is_directory).then_some(size),
+            modified: humantime::format_rfc3339_seconds(modified.min(SystemTime::UNIX_EPOCH + YEAR_9999))
+                .to_string(),
+        }
+    }
+}

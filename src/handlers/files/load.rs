@@ -1,0 +1,175 @@
+//! One look-up, from a key to an entry and its bytes. It blocks, and is one offloaded job, so that a
+//! cold file costs one hand-off however many system calls it takes.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::cache::{Entry, Shared};
+use super::directory::Root;
+use super::disk::{Mounts, Opened, Passage, Stop, Walk};
+use super::entry::{Found, Key, Source};
+use super::form::{Made, Maker};
+use super::locate::{Located, Locator, relative};
+
+/// Up to here, reading a file in the same job is cheaper than a second job to send it without a copy.
+const READ_UP_TO_BYTES: u64 = 64 << 10;
+
+/// How often a file that keeps changing under the read is tried.
+const ATTEMPTS: usize = 8;
+
+#[derive(Clone)]
+pub(super) struct Order {
+    pub cache: Arc<Shared>,
+    pub root: Arc<Root>,
+    pub key: Key,
+    /// The loop had taken in all events, so an entry that shows no change can be believed.
+    pub caught_up: bool,
+    /// No request waits for this, so it may queue to compress.
+    pub patient: bool,
+}
+
+pub(super) struct Loaded {
+    pub entry: Arc<Entry>,
+    /// For a file whose bytes the cache does not hold.
+    pub source: Option<Source>,
+}
+
+impl Order {
+    pub fn load(&self, mounts: &Mounts, passage: &Passage) -> Result<Loaded, Stop> {
+        let previous = self.cache.store.get(&self.key);
+        if let Some(loaded) = previous.as_ref().and_then(|entry| self.reuse(entry, mounts, passage)) {
+            return Ok(loaded);
+        }
+        for _ in 0..ATTEMPTS {
+            let mut locator =
+                Locator { root: &self.root, walk: Walk::new(&self.cache.watcher, mounts, passage) };
+            match self.look(&mut locator, previous.as_deref()) {
+                Ok(None) => {}
+                Ok(Some(seen)) => return Ok(self.keep(seen, locator.walk, previous.as_deref())?),
+                Err(Stop::Failed(error)) => {
+                    let found = self.explain(error)?;
+                    if matches!(found, Found::Forbidden) {
+                        locator.walk.stop_watching();
+                    }
+                    return Ok(self.keep(Seen::without_file(found), locator.walk, previous.as_deref())?);
+                }
+                Err(enter) => return Err(enter),
+            }
+        }
+        Err(io::Error::new(io::ErrorKind::ResourceBusy, "the file keeps changing while it is read").into())
+    }
+
+    /// Answers from an entry that another loop has made, or that has no bytes and is to get none.
+    fn reuse(&self, entry: &Arc<Entry>, mounts: &Mounts, passage: &Passage) -> Option<Loaded> {
+        (self.caught_up && !self.patient && self.cache.is_current(entry)).then_some(())?;
+        let source = match entry.found.form().filter(|_| entry.blob.is_none()) {
+            None => None,
+            Some(form)
+                if form.origin.digest.is_some()
+                    && self.cache.store.would_admit(form.length as usize, entry.uses.load(Relaxed)) =>
+            {
+                return None;
+            }
+            Some(form) => {
+                passage.includes(mounts.passage(&form.origin.path).lane()).then_some(())?;
+                let file =
+                    Opened::new(&form.origin.path).ok().filter(|file| file.stamp == form.origin.stamp)?;
+                Some(source_of(file, None).ok()?)
+            }
+        };
+        Some(Loaded { entry: Arc::clone(entry), source })
+    }
+
+    /// `None` if the file changed under it.
+    fn look(&self, locator: &mut Locator<'_>, previous: Option<&Entry>) -> Result<Option<Seen>, Stop> {
+        Ok(Some(Seen::without_file(match locator.locate(&self.key.path)? {
+            Located::File(target) => {
+                let made = Maker { order: self, locator, previous }.make(&target)?;
+                return Ok(made.map(|Made { form, file, bytes }| Seen {
+                    found: Found::File(form),
+                    file: Some(file),
+                    bytes,
+                    expires: target.expires,
+                }));
+            }
+            Located::Directory => Found::Directory,
+            Located::Unindexed => Found::Unindexed,
+            Located::Missing => {
+                tracing::debug!("{:?} does not exist, or has no index.html", self.name());
+                Found::Missing
+            }
+        })))
+    }
+
+    fn name(&self) -> std::path::PathBuf {
+        self.root.path.join(relative(&self.key.path))
+    }
+
+    /// What a failure means to the client, unless it is the server's own.
+    fn explain(&self, error: io::Error) -> io::Result<Found> {
+        let found = match error.kind() {
+            io::ErrorKind::PermissionDenied => Found::Forbidden,
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory | io::ErrorKind::InvalidFilename => {
+                Found::Missing
+            }
+            _ if error.raw_os_error() == Some(libc::ELOOP) => Found::Missing,
+            _ => return Err(error),
+        };
+        tracing::warn!("not serving {:?}: {error}", self.name());
+        Ok(found)
+    }
+
+    fn keep(&self, seen: Seen, walk: Walk<'_>, previous: Option<&Entry>) -> io::Result<Loaded> {
+        let Seen { found, file, mut bytes, expires } = seen;
+        let (basis, watches) = walk.finish().unzip();
+        let uses = previous.map_or(0, |previous| previous.uses.load(Relaxed)).saturating_add(1).into();
+        let quiet_seconds = found.form().map_or(0, |form| form.origin.stamp.quiet_time().as_secs()).into();
+        let entry = Entry {
+            key: self.key.clone(),
+            found,
+            blob: None,
+            basis,
+            expires,
+            quiet_seconds,
+            uses,
+            shelved: self.patient,
+            retired: false.into(),
+        };
+        let entry = self.cache.store.insert(entry, &mut bytes, watches);
+        let source = match (entry.found.form().filter(|_| entry.blob.is_none()), file) {
+            (Some(form), _) if form.origin.compressed.is_some() => {
+                let bytes = bytes.map(Into::into).or_else(|| Some(previous?.blob.as_ref()?.share()));
+                Some(Source::Memory(
+                    bytes.expect("a compressed form is new, or comes from an entry with bytes"),
+                ))
+            }
+            (Some(_), Some(file)) => Some(source_of(file, bytes)?),
+            _ => None,
+        };
+        Ok(Loaded { entry, source })
+    }
+}
+
+struct Seen {
+    found: Found,
+    file: Option<Opened>,
+    bytes: Option<Vec<u8>>,
+    expires: Option<Instant>,
+}
+
+impl Seen {
+    fn without_file(found: Found) -> Self {
+        Self { found, file: None, bytes: None, expires: None }
+    }
+}
+
+fn source_of(file: Opened, bytes: Option<Vec<u8>>) -> io::Result<Source> {
+    if file.stamp.size <= READ_UP_TO_BYTES
+        && let Some(bytes) = bytes.map_or_else(|| file.read(), |bytes| Ok(Some(bytes)))?
+    {
+        return Ok(Source::Memory(bytes.into()));
+    }
+    file.into_version().map(Source::Disk)
+}

@@ -1,0 +1,3 @@
+//! Ready-made handlers. The daemon's routes are these, and any program can mount them too.
+
+pub mod files;

@@ -1,0 +1,213 @@
+//! Reads requests from a connection, and calls the handler.
+
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+
+use bytes::Buf;
+use http::{Method, StatusCode};
+
+use super::output::{Answer, Asked};
+use super::{Connection, MAX_BACKLOG_BYTES, Persistence, State, Wait};
+use crate::buf::Input;
+use crate::http::{Request, Response};
+use crate::proto::h1::{self, Decoder, Framing, RequestHead, Scan, write};
+use crate::reactor::Loop;
+use crate::stream::{self, Feed};
+
+/// A body that nobody reads is skipped if it is no larger. Otherwise the connection ends.
+const MAX_SKIPPED_BYTES: u64 = 256 << 10;
+
+/// The body of the current request.
+pub(super) struct Incoming {
+    decoder: Decoder,
+    feed: Feed,
+    /// The client waits for `100 Continue`.
+    owes_continue: bool,
+    skipped_bytes: u64,
+}
+
+impl Incoming {
+    pub fn is_full(&self) -> bool {
+        self.feed.is_full()
+    }
+
+    pub fn waits_for_client(&self) -> bool {
+        !self.owes_continue && !self.is_full()
+    }
+
+    /// Whether the next request can be reached if nobody reads this body.
+    pub fn can_be_skipped(&self) -> bool {
+        !self.owes_continue
+            && self.skipped_bytes.saturating_add(self.decoder.remaining()) <= MAX_SKIPPED_BYTES
+    }
+
+    pub fn is_being_read(&self) -> bool {
+        self.feed.was_asked() && !self.feed.is_abandoned()
+    }
+
+    pub fn take_owed_continue(&mut self) -> bool {
+        std::mem::take(&mut self.owes_continue)
+    }
+
+    pub fn fail(&self, cause: io::Error) {
+        self.feed.end(Err(crate::error::context(cause, "the request's body is incomplete")));
+    }
+}
+
+impl Connection {
+    /// Uses what it can of the pending input and then of `input`, keeps the rest, and settles.
+    pub(super) fn read(self: &Rc<Self>, lp: &mut Loop, input: Input<'_>) {
+        let mut state = self.state.borrow_mut();
+        if state.pending.is_empty() && input.bytes.is_empty() {
+            drop(state);
+            return self.settle(lp);
+        }
+        let mut pending = std::mem::take(&mut state.pending);
+        (state.reading, state.starved) = (true, false);
+        drop(state);
+        let fresh = pending.is_empty();
+        if !fresh {
+            pending.extend_from_slice(input.bytes);
+        }
+        let input = if fresh { input } else { Input::borrowed(&pending) };
+        let mut rest = input.bytes;
+        let outcome = self.consume(lp, &input, &mut rest);
+        match (rest.len(), fresh) {
+            (0, _) => pending = Default::default(),
+            (_, true) => pending = rest.into(),
+            (left, false) => pending.advance(pending.len() - left),
+        }
+        let mut state = self.state.borrow_mut();
+        (state.reading, state.pending) = (false, pending);
+        drop(state);
+        match outcome {
+            Ok(()) => self.settle(lp),
+            Err(error) => self.refuse(lp, error.status(), error.into()),
+        }
+    }
+
+    #[inline]
+    fn consume(self: &Rc<Self>, lp: &mut Loop, input: &Input<'_>, rest: &mut &[u8]) -> Result<(), h1::Error> {
+        let limits = self.endpoint.server.limits.get().head();
+        while !rest.is_empty() && !self.link.is_closed() {
+            let mut state = self.state.borrow_mut();
+            if let Some(body) = &mut state.incoming {
+                if body.is_full() {
+                    break;
+                }
+                Self::pass_on(&mut state, input, rest)?;
+            } else if !matches!(state.answer, Answer::Complete)
+                || state.persistence != Persistence::KeepAlive
+                || self.link.backlog() >= MAX_BACKLOG_BYTES
+            {
+                break;
+            } else {
+                let scan = state.scanner.scan(rest, &limits)?;
+                state.starved = scan == Scan::Partial;
+                drop(state);
+                match scan {
+                    Scan::Partial => break,
+                    Scan::EmptyLine => *rest = &rest[2..],
+                    Scan::Head { length, first_line, fields } => {
+                        let head;
+                        (head, *rest) = rest.split_at(length);
+                        h1::with_room(fields, |room| {
+                            self.begin(lp, RequestHead::parse(head, first_line, room)?)
+                        })?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn begin(self: &Rc<Self>, lp: &mut Loop, head: RequestHead<'_>) -> Result<(), h1::Error> {
+        let RequestHead { method, target, authority, version, fields, framing, persists, expects_continue } =
+            head;
+        let mut state = self.state.borrow_mut();
+        state.request = state.request.checked_add(1).unwrap_or(1);
+        state.answer = Answer::Awaited(Asked { head_only: method == Method::HEAD, version });
+        state.wait = None;
+        if !persists {
+            state.persistence = Persistence::ClientCloses;
+        }
+        let mut body = None;
+        if framing != Framing::Length(0) {
+            let decoder = Decoder::new(framing, self.endpoint.server.limits.get().body_bytes)?;
+            let (feed, reader) = stream::feed(framing.length());
+            state.incoming =
+                Some(Box::new(Incoming { decoder, feed, owes_continue: expects_continue, skipped_bytes: 0 }));
+            body = Some(reader);
+        }
+        let response = Response::new(Rc::<Self>::downgrade(self), state.request);
+        drop(state);
+        let (body, endpoint, link) = (Cell::new(body), &self.endpoint, &self.link);
+        let request = Request { method, target, authority, version, fields, body, endpoint, link };
+        endpoint.server.handle(lp, request, response);
+        Ok(())
+    }
+
+    /// Moves one piece of the body from the input to its reader.
+    fn pass_on(state: &mut State, input: &Input<'_>, rest: &mut &[u8]) -> Result<(), h1::Error> {
+        let Some(body) = &mut state.incoming else { return Ok(()) };
+        let before = rest.len();
+        let data = body.decoder.decode(rest)?;
+        body.owes_continue = false;
+        let wanted = !body.feed.is_abandoned();
+        if !wanted {
+            body.skipped_bytes += (before - rest.len()) as u64;
+        } else if !data.is_empty() {
+            body.feed.push(input.keep(data));
+        }
+        if body.decoder.is_done() {
+            body.feed.end(Ok(()));
+            state.incoming = None;
+        }
+        // A body that is only skipped has one timeout for all of it.
+        if wanted {
+            state.restart(Wait::Body);
+        }
+        Ok(())
+    }
+
+    /// Acts on what the body's reader has done, or failed to do.
+    #[inline]
+    pub(super) fn tend_body(self: &Rc<Self>, state: &mut State) {
+        let Some(body) = &mut state.incoming else { return };
+        if body.is_being_read() && matches!(state.answer, Answer::Awaited(_)) && body.take_owed_continue() {
+            self.link.output().tail().extend_from_slice(write::CONTINUE);
+        }
+        let cut_short = state.peer_ended && state.pending.is_empty();
+        let never_invited = body.owes_continue && !matches!(state.answer, Answer::Awaited(_));
+        if cut_short || never_invited || (body.feed.is_abandoned() && !body.can_be_skipped()) {
+            body.fail(io::ErrorKind::UnexpectedEof.into());
+            (state.incoming, state.persistence) = (None, Persistence::WeClose);
+        } else if !body.waits_for_client() {
+            let this = Rc::downgrade(self);
+            body.feed.on_demand(move |lp| _ = this.upgrade().map(|this| this.proceed(lp)));
+        }
+    }
+
+    /// Gives up on the input. Says why, unless an answer has begun; then the connection ends after it.
+    pub(super) fn refuse(self: &Rc<Self>, lp: &mut Loop, status: StatusCode, cause: io::Error) {
+        if self.link.is_closed() {
+            return;
+        }
+        tracing::debug!("refused a request with {}: {cause}", status.as_u16());
+        let mut state = self.state.borrow_mut();
+        if state.is_between_requests() {
+            state.request = state.request.wrapping_add(1);
+            state.answer = Answer::Awaited(Asked { head_only: false, version: http::Version::HTTP_11 });
+        }
+        state.persistence = Persistence::WeClose;
+        if let Some(body) = state.incoming.take() {
+            body.fail(crate::error::duplicate(&cause));
+        }
+        let response = Response::new(Rc::<Self>::downgrade(self), state.request);
+        drop(state);
+        response.send_error(lp, status, cause);
+        self.settle(lp);
+    }
+}

@@ -1,0 +1,225 @@
+//! One HTTP/1.1 connection.
+//!
+//! Requests are taken one at a time: the next is read when the last has been answered and its body
+//! has passed. Answers that are ready at once pile up in the link's queue and leave in one send.
+//!
+//! Every event changes the state and then calls [`Connection::settle`], which alone decides what the
+//! connection does and waits for next. `input` reads requests, and `output` writes responses.
+
+mod input;
+mod output;
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+
+use bytes::BytesMut;
+use http::StatusCode;
+use input::Incoming;
+use output::Answer;
+
+use super::limits::Wait;
+use super::roster::{Member, Place};
+use super::{Endpoint, Life};
+use crate::buf::Input;
+use crate::net::{Link, Protocol};
+use crate::proto::h1::Scanner;
+use crate::reactor::Loop;
+
+/// With this much output unsent, no more is made.
+const MAX_BACKLOG_BYTES: usize = 128 << 10;
+
+/// With this much input that has to wait, no more is received.
+const MAX_PENDING_BYTES: usize = 16 << 10;
+
+pub(super) struct Connection {
+    endpoint: Rc<Endpoint>,
+    link: Rc<Link>,
+    place: Place,
+    /// Never borrowed while the handler runs.
+    state: RefCell<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Input that was not used when it came: part of a head, or what follows a request in progress.
+    pending: BytesMut,
+    scanner: Scanner,
+    /// Counts requests, so that a late answer cannot be taken for the next one's.
+    request: u32,
+    incoming: Option<Box<Incoming>>,
+    answer: Answer,
+    persistence: Persistence,
+    /// `None` makes the next wait begin anew.
+    wait: Option<Wait>,
+    /// Input is being read, and whoever reads it will settle.
+    reading: bool,
+    /// The pending input is only part of a head.
+    starved: bool,
+    peer_ended: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Persistence {
+    #[default]
+    KeepAlive,
+    /// The client has said that this request is its last.
+    ClientCloses,
+    /// This request is the last, and the client may not know it yet.
+    WeClose,
+    /// All is sent. A close with input unread would be a reset, which can erase the response.
+    Lingering,
+}
+
+impl State {
+    fn is_between_requests(&self) -> bool {
+        matches!(self.answer, Answer::Complete) && self.incoming.is_none()
+    }
+
+    fn restart(&mut self, wait: Wait) {
+        self.wait.take_if(|current| *current == wait);
+    }
+}
+
+impl Connection {
+    pub fn open(lp: &mut Loop, endpoint: Rc<Endpoint>, link: Rc<Link>) {
+        let connection = Rc::new_cyclic(|this: &std::rc::Weak<Self>| {
+            let place = endpoint.server.roster.borrow_mut().add(this.clone());
+            Self {
+                endpoint,
+                link,
+                place,
+                state: RefCell::new(State { wait: Some(Wait::Head), ..State::default() }),
+            }
+        });
+        connection.link.attach(lp, &connection);
+        connection.link.resume(lp);
+    }
+
+    /// Goes on with pending input, which may call the handler. So it is called only by the loop.
+    fn proceed(self: &Rc<Self>, lp: &mut Loop) {
+        self.read(lp, Input::borrowed(&[]));
+    }
+
+    fn settle(self: &Rc<Self>, lp: &mut Loop) {
+        if self.link.is_closed() {
+            return;
+        }
+        let mut state = self.state.borrow_mut();
+        self.tend_body(&mut state);
+        self.continue_answer(lp, &mut state);
+        let (idle, unread) = (state.is_between_requests(), !state.pending.is_empty());
+        let keep_alive = state.persistence == Persistence::KeepAlive;
+        let no_next_request = (state.peer_ended && (!unread || state.starved))
+            || (!unread && self.endpoint.server.life.get() == Life::Closing);
+        let finished = idle && (!keep_alive || no_next_request);
+        let quiet = state.peer_ended || (state.persistence == Persistence::ClientCloses && !unread);
+
+        self.link.cork(finished || state.answer.is_file());
+        self.link.flush(lp);
+        if finished && self.link.is_drained() {
+            if quiet {
+                drop(state);
+                return self.close(lp);
+            } else if state.persistence != Persistence::Lingering {
+                (state.persistence, state.pending) = (Persistence::Lingering, BytesMut::new());
+                self.link.shut_down();
+            }
+        }
+
+        let congested = state.pending.len() >= MAX_PENDING_BYTES && !state.starved;
+        if (finished && quiet) || congested || state.incoming.as_ref().is_some_and(|body| body.is_full()) {
+            self.link.pause(lp);
+        } else {
+            self.link.resume(lp);
+        }
+
+        let wait = self.next_wait(&state);
+        if state.wait.replace(wait) != Some(wait) {
+            self.endpoint.server.roster.borrow_mut().begin_wait(self.place, wait);
+        }
+    }
+
+    fn next_wait(&self, state: &State) -> Wait {
+        match (&state.answer, &state.incoming) {
+            _ if state.persistence == Persistence::Lingering => Wait::Linger,
+            _ if !self.link.is_drained() => Wait::Send,
+            (_, Some(body)) if body.waits_for_client() => Wait::Body,
+            (Answer::Stream(_), _) => Wait::Stream,
+            (Answer::Complete, None) if state.pending.is_empty() && state.request > 0 => Wait::Idle,
+            (Answer::Complete, None) => Wait::Head,
+            _ => Wait::Response,
+        }
+    }
+
+    fn close(&self, lp: &mut Loop) {
+        if !self.link.is_closed() {
+            self.link.close(lp);
+            self.release(lp, io::ErrorKind::ConnectionAborted.into());
+        }
+    }
+
+    fn release(&self, lp: &mut Loop, cause: io::Error) {
+        self.endpoint.server.leave(lp, self.place);
+        if let Some(body) = self.state.take().incoming {
+            body.fail(cause);
+        }
+    }
+}
+
+impl Protocol for Connection {
+    fn received(self: Rc<Self>, lp: &mut Loop, input: Input<'_>) {
+        if self.state.borrow().persistence != Persistence::Lingering {
+            self.read(lp, input);
+        }
+    }
+
+    fn ended(self: Rc<Self>, lp: &mut Loop) {
+        self.state.borrow_mut().peer_ended = true;
+        self.proceed(lp);
+    }
+
+    fn sent(self: Rc<Self>, lp: &mut Loop) {
+        self.state.borrow_mut().restart(Wait::Send);
+        self.proceed(lp);
+    }
+
+    fn failed(self: Rc<Self>, lp: &mut Loop, error: io::Error) {
+        self.release(lp, error);
+    }
+}
+
+impl Member for Connection {
+    fn time_out(self: Rc<Self>, lp: &mut Loop) {
+        let state = self.state.borrow();
+        let (wait, begun, sending_file) = (state.wait, !state.pending.is_empty(), state.answer.is_file());
+        drop(state);
+        let late = |what| io::Error::new(io::ErrorKind::TimedOut, format!("{what} took too long"));
+        match wait {
+            Some(Wait::Head) if begun => self.refuse(lp, StatusCode::REQUEST_TIMEOUT, late("the request")),
+            Some(Wait::Body) => self.refuse(lp, StatusCode::REQUEST_TIMEOUT, late("the request's body")),
+            Some(Wait::Response) if !sending_file => {
+                self.refuse(lp, StatusCode::GATEWAY_TIMEOUT, late("the answer"))
+            }
+            Some(Wait::Response | Wait::Send) => self.abort(lp),
+            _ => self.close(lp),
+        }
+    }
+
+    fn retire(self: Rc<Self>, lp: &mut Loop) {
+        let state = self.state.borrow();
+        let unused =
+            state.is_between_requests() && state.pending.is_empty() && state.wait != Some(Wait::Linger);
+        drop(state);
+        if unused && self.link.is_drained() {
+            self.close(lp);
+        }
+    }
+
+    fn abort(self: Rc<Self>, lp: &mut Loop) {
+        if !self.link.is_drained() || !self.state.borrow().is_between_requests() {
+            self.link.reset_on_close();
+        }
+        self.close(lp);
+    }
+}

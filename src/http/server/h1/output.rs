@@ -1,0 +1,195 @@
+//! Writes responses to a connection.
+
+use std::io;
+use std::rc::Rc;
+
+use http::{StatusCode, Version};
+
+use super::{Connection, Life, MAX_BACKLOG_BYTES, Member, Persistence, State, Wait};
+use crate::fs::{Contents, Progress};
+use crate::http::Body;
+use crate::http::server::response::{Exchange, Head};
+use crate::proto::h1::Framing;
+use crate::proto::h1::write::{self, Encoder};
+use crate::proto::headers::write_field;
+use crate::reactor::Loop;
+use crate::stream::{Pulled, Reader};
+
+/// How far the answer to the current request has come.
+#[derive(Default)]
+pub(super) enum Answer {
+    /// All of it is with the link, or there is no request.
+    #[default]
+    Complete,
+    Awaited(Asked),
+    Stream(Box<Streaming>),
+    /// What is left to send; `None` while a job is sending it.
+    File(Option<Box<Contents>>),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Asked {
+    pub head_only: bool,
+    pub version: Version,
+}
+
+pub(super) struct Streaming {
+    reader: Reader,
+    encoder: Encoder,
+    pulling: bool,
+}
+
+impl Answer {
+    pub fn is_file(&self) -> bool {
+        matches!(self, Self::File(_))
+    }
+}
+
+impl Exchange for Connection {
+    fn respond(self: Rc<Self>, lp: &mut Loop, id: u32, head: &Head<'_>, body: Body) {
+        let mut state = self.state.borrow_mut();
+        let Answer::Awaited(asked) = state.answer else { return };
+        if state.request != id {
+            return;
+        }
+        let framing = match head.length {
+            _ if matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) => None,
+            Some(length) => Some(Framing::Length(length)),
+            None if asked.version == Version::HTTP_11 => Some(Framing::Chunked),
+            None => Some(Framing::UntilClose),
+        };
+        if !self.prepare(&mut state, &body) || framing == Some(Framing::UntilClose) {
+            state.persistence = Persistence::WeClose;
+        }
+        self.write_head(lp, head, framing, asked.version, state.persistence);
+        state.answer = match (framing.filter(|_| !asked.head_only), body) {
+            (Some(_), Body::Bytes(bytes)) => {
+                self.link.output().push(&bytes);
+                Answer::Complete
+            }
+            (Some(_), Body::File(contents)) if !contents.is_empty() => Answer::File(Some(Box::new(contents))),
+            (Some(framing), Body::Stream(reader)) => {
+                Answer::Stream(Box::new(Streaming { reader, encoder: Encoder(framing), pulling: false }))
+            }
+            _ => Answer::Complete,
+        };
+        let (reading, unread) = (state.reading, !state.pending.is_empty());
+        drop(state);
+        match (reading, unread) {
+            (true, _) => {}
+            (false, true) => lp.defer(move |lp| self.proceed(lp)),
+            (false, false) => self.settle(lp),
+        }
+    }
+}
+
+impl Connection {
+    /// Settles what becomes of the request's body, and says whether the connection can go on after it.
+    #[inline]
+    fn prepare(&self, state: &mut State, body: &Body) -> bool {
+        let in_step = state.incoming.as_mut().is_none_or(|incoming| {
+            // A streamed answer may well be made from the request's body.
+            let wanted = incoming.is_being_read() || matches!(body, Body::Stream(_));
+            if wanted && incoming.take_owed_continue() {
+                self.link.output().tail().extend_from_slice(write::CONTINUE);
+            }
+            wanted || incoming.can_be_skipped()
+        });
+        in_step && self.endpoint.server.life.get() == Life::Open
+    }
+
+    #[inline]
+    fn write_head(
+        &self,
+        lp: &Loop,
+        head: &Head<'_>,
+        framing: Option<Framing>,
+        version: Version,
+        then: Persistence,
+    ) {
+        let mut output = self.link.output();
+        let out = output.tail();
+        write::status_line(out, head.status);
+        write_field(out, "Date", &self.endpoint.server.date(lp));
+        for headers in
+            head.headers.map(|headers| headers.as_lines()).into_iter().filter(|lines| !lines.is_empty())
+        {
+            out.extend_from_slice(headers);
+        }
+        if let Some(framing) = framing {
+            write::framing_field(out, framing);
+        }
+        if then != Persistence::KeepAlive {
+            write_field(out, "Connection", b"close");
+        } else if version == Version::HTTP_10 {
+            write_field(out, "Connection", b"keep-alive");
+        }
+        out.extend_from_slice(b"\r\n");
+    }
+
+    /// Fetches more of a body that is not in memory, if there is room for it.
+    #[inline]
+    pub(super) fn continue_answer(self: &Rc<Self>, lp: &mut Loop, state: &mut State) {
+        // A long answer gives the client time to send more, so its end must not be an abrupt close.
+        if matches!(state.answer, Answer::Stream(_) | Answer::File(_))
+            && state.persistence == Persistence::ClientCloses
+        {
+            state.persistence = Persistence::WeClose;
+        }
+        match &mut state.answer {
+            Answer::Stream(stream) if !stream.pulling && self.link.backlog() < MAX_BACKLOG_BYTES => {
+                stream.pulling = true;
+                let this = Rc::downgrade(self);
+                stream
+                    .reader
+                    .pull(lp, move |lp, pulled| _ = this.upgrade().map(|this| this.pulled(lp, pulled)));
+            }
+            Answer::File(rest) if self.link.is_drained() => {
+                if let Some(contents) = rest.take() {
+                    let (socket, this) = (self.link.socket().clone(), Rc::clone(self));
+                    contents.send(lp, socket, move |lp, progress| this.file_sent(lp, progress));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn pulled(self: Rc<Self>, lp: &mut Loop, pulled: Pulled) {
+        let mut state = self.state.borrow_mut();
+        let Answer::Stream(stream) = &mut state.answer else { return };
+        stream.pulling = false;
+        let complete = pulled.and_then(|chunk| match chunk {
+            Some(chunk) => stream.encoder.data(&mut self.link.output(), &chunk).map(|()| false),
+            None => stream.encoder.end(&mut self.link.output()).map(|()| true),
+        });
+        if let Ok(true) = complete {
+            state.answer = Answer::Complete;
+        }
+        drop(state);
+        self.go_on(lp, complete.map(drop));
+    }
+
+    fn file_sent(self: Rc<Self>, lp: &mut Loop, progress: io::Result<Progress>) {
+        if self.link.is_closed() {
+            return;
+        }
+        let outcome = progress.map(|Progress { rest, socket_full, .. }| {
+            let mut state = self.state.borrow_mut();
+            state.restart(Wait::Response);
+            state.answer = rest.map_or(Answer::Complete, |rest| Answer::File(Some(Box::new(rest))));
+            if socket_full {
+                self.link.await_room(lp);
+            }
+        });
+        self.go_on(lp, outcome);
+    }
+
+    /// A body that cannot be completed ends in a reset, never in what looks like its end.
+    fn go_on(self: Rc<Self>, lp: &mut Loop, outcome: io::Result<()>) {
+        let Err(error) = outcome else { return self.proceed(lp) };
+        if !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) {
+            tracing::warn!("cut a response short: {error}");
+        }
+        self.abort(lp);
+    }
+}

@@ -1,0 +1,235 @@
+//! The HTTP server: listeners in, handler calls out.
+//!
+//! Handlers never see a protocol. They get a [`Request`] and answer through a [`Response`], behind
+//! which stands the connection as an [`Exchange`](response::Exchange).
+
+mod h1;
+mod limits;
+mod request;
+mod response;
+mod roster;
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::panic::Location;
+use std::rc::Rc;
+use std::time::{Duration, Instant, SystemTime};
+
+pub use limits::Limits;
+pub use request::{Request, SavedRequest};
+pub use response::Response;
+use roster::{Place, Roster};
+
+use crate::net::{Address, Listener, Stream};
+use crate::reactor::{Loop, OpId, Site, Stored, TimerId};
+
+/// How long a closing server still takes requests on open connections: one may be on its way.
+const LAST_CALL: Duration = Duration::from_millis(500);
+
+/// A function that answers requests.
+///
+/// This is only a name for that kind of closure, which lets the compiler infer its argument types.
+pub trait Handler: FnMut(&mut Loop, Request<'_>, Response) + 'static {}
+
+impl<F: FnMut(&mut Loop, Request<'_>, Response) + 'static> Handler for F {}
+
+/// Makes a server that calls `handler` for each request.
+///
+/// ```no_run
+/// use ringloop::http;
+///
+/// ringloop::run(|lp| {
+///     let server = http::create_server(|lp, _request, response| response.send(lp, "Hello\n"));
+///     server.listen(lp, "127.0.0.1:8080").expect("a free port");
+/// })?;
+/// # std::io::Result::Ok(())
+/// ```
+#[track_caller]
+pub fn create_server(handler: impl Handler) -> Server {
+    let limits = Limits::default();
+    Server(Rc::new(Shared {
+        handler: RefCell::new(Box::new(handler)),
+        site: Location::caller(),
+        roster: RefCell::new(Roster::new(&limits)),
+        limits: Cell::new(limits),
+        date: Cell::new(None),
+        accepts: RefCell::default(),
+        sweeper: Cell::new(None),
+        life: Cell::new(Life::Open),
+        on_closed: RefCell::default(),
+        crowded: Cell::new(false),
+    }))
+}
+
+/// An HTTP server on one loop. Clones are the same server, and it goes on serving when they are dropped.
+///
+/// For more cores, make a server on each loop and have them all [`serve`](Self::serve) one [`Listener`].
+#[derive(Clone)]
+pub struct Server(Rc<Shared>);
+
+struct Shared {
+    handler: RefCell<Box<dyn Handler>>,
+    site: Site,
+    limits: Cell<Limits>,
+    roster: RefCell<Roster>,
+    /// The `Date` field's value, and until when it holds.
+    date: Cell<Option<([u8; 29], Instant)>>,
+    accepts: RefCell<Vec<(Address, OpId)>>,
+    sweeper: Cell<Option<TimerId>>,
+    life: Cell<Life>,
+    on_closed: RefCell<Vec<Stored<()>>>,
+    /// The connection limit has been reported.
+    crowded: Cell<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Life {
+    Open,
+    /// Each response is its connection's last.
+    LastCall,
+    /// And a connection without a request ends.
+    Closing,
+}
+
+/// One listener of one server.
+struct Endpoint {
+    server: Rc<Shared>,
+    address: Address,
+}
+
+impl Server {
+    /// Listens on `address`, an IP address and a port, and returns it with the port that 0 became.
+    pub fn listen(&self, lp: &mut Loop, address: &str) -> io::Result<Address> {
+        let invalid = |_| {
+            io::Error::new(io::ErrorKind::InvalidInput, format!("{address:?} is not an IP address and port"))
+        };
+        let listener = Listener::bind(address.parse().map_err(invalid)?)?;
+        self.serve(lp, &listener)?;
+        Ok(listener.address().clone())
+    }
+
+    /// Serves this loop's share of the connections of `listener`.
+    pub fn serve(&self, lp: &mut Loop, listener: &Listener) -> io::Result<()> {
+        let endpoint = Rc::new(Endpoint { server: Rc::clone(&self.0), address: listener.address().clone() });
+        let accept = listener.accept(lp, move |lp, stream| endpoint.admit(lp, stream))?;
+        self.0.accepts.borrow_mut().push((listener.address().clone(), accept));
+        Ok(())
+    }
+
+    /// Replaces the limits, for open connections too.
+    pub fn set_limits(&self, limits: Limits) {
+        self.0.limits.set(limits);
+        self.0.roster.borrow_mut().set_limits(&limits);
+    }
+
+    /// How many connections are open.
+    pub fn connections(&self) -> usize {
+        self.0.roster.borrow().len()
+    }
+
+    /// Stops accepting, finishes the requests in flight, and calls `done` when the last connection has
+    /// closed. Those still open after `deadline` are cut.
+    #[track_caller]
+    pub fn close(&self, lp: &mut Loop, deadline: Duration, done: impl FnOnce(&mut Loop) + 'static) {
+        for (_, accept) in self.0.accepts.take() {
+            lp.cancel(accept);
+        }
+        if self.0.life.get() == Life::Open {
+            self.0.life.set(Life::LastCall);
+        }
+        let (server, same) = (Rc::clone(&self.0), Rc::clone(&self.0));
+        let last_call = lp.set_timeout(LAST_CALL, move |lp| {
+            server.life.set(Life::Closing);
+            server.members().for_each(|member| member.retire(lp));
+        });
+        let cut = lp.set_timeout(deadline, move |lp| same.members().for_each(|member| member.abort(lp)));
+        lp.unref_timer(last_call);
+        lp.unref_timer(cut);
+        // Not before the connections that were accepted, but not yet handed to us, have arrived.
+        let (server, done) = (Rc::clone(&self.0), Stored::new(|lp, ()| done(lp)));
+        lp.set_timeout(Listener::HANDOVER_TIME, move |lp| {
+            server.on_closed.borrow_mut().push(done);
+            server.check_empty(lp);
+        });
+    }
+}
+
+impl Endpoint {
+    fn admit(self: &Rc<Self>, lp: &mut Loop, stream: Stream) {
+        if self.server.make_room(lp) {
+            h1::Connection::open(lp, Rc::clone(self), stream.into_link());
+            self.server.keep_sweeping(lp);
+        }
+    }
+}
+
+impl Shared {
+    fn members(&self) -> impl Iterator<Item = Rc<dyn roster::Member>> + use<> {
+        self.roster.borrow().all().into_iter()
+    }
+
+    fn make_room(&self, lp: &mut Loop) -> bool {
+        let (open, limit) = (self.roster.borrow().len(), self.limits.get().connections);
+        if open < limit {
+            self.crowded.update(|crowded| crowded && open > limit / 2);
+            return true;
+        }
+        if !self.crowded.replace(true) {
+            tracing::warn!(
+                "this loop is at its limit of {limit} connections; the quietest make room for new ones"
+            );
+        }
+        let victim = self.roster.borrow_mut().least_useful();
+        victim.map(|victim| victim.abort(lp)).is_some()
+    }
+
+    fn keep_sweeping(self: &Rc<Self>, lp: &mut Loop) {
+        if self.sweeper.get().is_none() && !self.roster.borrow().is_empty() {
+            let server = Rc::clone(self);
+            self.sweeper.set(Some(lp.set_timeout(self.roster.borrow().period(), move |lp| {
+                server.sweeper.set(None);
+                server.keep_sweeping(lp);
+                let late = server.roster.borrow_mut().sweep();
+                late.into_iter().for_each(|member| member.time_out(lp));
+            })));
+        }
+    }
+
+    fn leave(&self, lp: &mut Loop, place: Place) {
+        self.roster.borrow_mut().remove(place);
+        if self.life.get() != Life::Open {
+            self.check_empty(lp);
+        }
+    }
+
+    fn check_empty(&self, lp: &mut Loop) {
+        if self.roster.borrow().is_empty() {
+            self.sweeper.take().map(|sweeper| lp.clear_timer(sweeper));
+            self.on_closed.take().into_iter().for_each(|done| done.call_soon(lp, ()));
+        }
+    }
+
+    #[inline]
+    fn handle(&self, lp: &mut Loop, request: Request<'_>, response: Response) {
+        lp.blame(self.site);
+        lp.shield(|lp| self.handler.borrow_mut()(lp, request, response));
+    }
+
+    #[inline]
+    fn date(&self, lp: &Loop) -> [u8; 29] {
+        match self.date.get() {
+            Some((text, until)) if lp.now() < until => text,
+            _ => self.renew_date(lp),
+        }
+    }
+
+    #[cold]
+    fn renew_date(&self, lp: &Loop) -> [u8; 29] {
+        let now = SystemTime::now();
+        let text =
+            httpdate::fmt_http_date(now).into_bytes().try_into().expect("an HTTP date has a fixed length");
+        let into_second = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().subsec_nanos();
+        self.date.set(Some((text, lp.now() + Duration::from_nanos((1_000_000_000 - into_second).into()))));
+        text
+    }
+}

@@ -1,0 +1,138 @@
+//! A request, as a handler sees it.
+
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use http::{Method, Version};
+use httparse::Header;
+
+use super::Endpoint;
+use crate::http::Headers;
+use crate::net::{Address, Link};
+use crate::stream::Reader;
+
+/// A request. Its head borrows the bytes that were received, so it lasts for the handler's call:
+///
+/// ```compile_fail,E0521
+/// ringloop::http::create_server(|lp, request, response| {
+///     lp.defer(move |lp| response.send(lp, request.path().to_owned())); // Copy it first.
+/// });
+/// ```
+pub struct Request<'a> {
+    pub(super) method: Method,
+    pub(super) target: &'a str,
+    pub(super) authority: &'a str,
+    pub(super) version: Version,
+    pub(super) fields: &'a [Header<'a>],
+    pub(super) body: Cell<Option<Reader>>,
+    pub(super) endpoint: &'a Rc<Endpoint>,
+    pub(super) link: &'a Rc<Link>,
+}
+
+impl<'a> Request<'a> {
+    /// The method.
+    pub fn method(&self) -> &Method {
+        &self.method
+    }
+
+    /// The path and the query, as they were sent.
+    pub fn target(&self) -> &'a str {
+        self.target
+    }
+
+    /// The path, as it was sent. [`CleanPath`](crate::http::CleanPath) decodes it safely.
+    #[inline]
+    pub fn path(&self) -> &'a str {
+        memchr::memchr(b'?', self.target.as_bytes()).map_or(self.target, |mark| &self.target[..mark])
+    }
+
+    /// What follows the `?`, as it was sent.
+    pub fn query_string(&self) -> Option<&'a str> {
+        self.target.split_once('?').map(|(_, query)| query)
+    }
+
+    /// The host and the port that the client asked for. An HTTP/1.0 client may leave it empty.
+    pub fn authority(&self) -> &'a str {
+        self.authority
+    }
+
+    /// The [`authority`](Self::authority) without the port.
+    pub fn host(&self) -> &'a str {
+        self.authority
+            .rsplit_once(':')
+            .filter(|(_, port)| !port.ends_with(']'))
+            .map_or(self.authority, |(host, _)| host)
+    }
+
+    /// The version of HTTP.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// The first header field of that name, in any case, if it is UTF-8.
+    pub fn header(&self, name: &str) -> Option<&'a str> {
+        str::from_utf8(self.headers().find(|field| field.0.eq_ignore_ascii_case(name))?.1).ok()
+    }
+
+    /// Every header field, in order.
+    #[inline]
+    pub fn headers(&self) -> impl Iterator<Item = (&'a str, &'a [u8])> + use<'a> {
+        self.fields.iter().map(|field| (field.name, field.value))
+    }
+
+    /// Takes the body; after the first call it is empty. A client that expects `100 Continue` gets it
+    /// when the body is first read. A body that nobody reads is skipped, or ends the connection.
+    pub fn body(&self) -> Reader {
+        self.body.take().unwrap_or_else(|| Bytes::new().into())
+    }
+
+    /// The address of the listener that the connection came to.
+    pub fn listener_address(&self) -> &'a Address {
+        &self.endpoint.address
+    }
+
+    /// The address of the other end of the connection.
+    pub fn peer_address(&self) -> io::Result<Address> {
+        self.link.peer_address()
+    }
+
+    /// Copies the request, to go on with it in a later callback.
+    pub fn save(self) -> SavedRequest {
+        let mut fields = Headers::new();
+        self.headers().for_each(|(name, value)| fields.push(name, value));
+        SavedRequest {
+            method: self.method,
+            target: self.target.into(),
+            authority: self.authority.into(),
+            version: self.version,
+            fields,
+            body: self.body,
+            endpoint: Rc::clone(self.endpoint),
+            link: Rc::clone(self.link),
+        }
+    }
+}
+
+/// A request that outlives its handler's call, from [`Request::save`].
+pub struct SavedRequest {
+    method: Method,
+    target: Box<str>,
+    authority: Box<str>,
+    version: Version,
+    fields: Headers,
+    body: Cell<Option<Reader>>,
+    endpoint: Rc<Endpoint>,
+    link: Rc<Link>,
+}
+
+impl SavedRequest {
+    /// Gives the request to `handle`, as if it had just come.
+    pub fn resume<R>(self, handle: impl FnOnce(Request<'_>) -> R) -> R {
+        let Self { method, target, authority, version, fields, body, endpoint, link } = self;
+        let fields = &Vec::from_iter(fields.iter().map(|(name, value)| Header { name, value }));
+        let (target, authority, endpoint, link) = (&*target, &*authority, &endpoint, &link);
+        handle(Request { method, target, authority, version, fields, body, endpoint, link })
+    }
+}

@@ -1,0 +1,144 @@
+//! The answer to a request.
+
+use std::fmt::Display;
+use std::rc::{Rc, Weak};
+
+use http::StatusCode;
+
+use crate::http::{Body, Headers};
+use crate::reactor::{Loop, later};
+
+/// A connection, as far as a response needs it.
+pub(super) trait Exchange {
+    /// Does nothing if request `id` has been answered or given up. Never calls the handler.
+    fn respond(self: Rc<Self>, lp: &mut Loop, id: u32, head: &Head<'_>, body: Body);
+}
+
+pub(super) struct Head<'a> {
+    pub status: StatusCode,
+    pub headers: [&'a Headers; 3],
+    /// Of the body, or of the one that a HEAD request is not sent.
+    pub length: Option<u64>,
+}
+
+static NO_HEADERS: Headers = Headers::new();
+
+/// The answer to one request. Sending uses it up, so a request cannot be answered twice:
+///
+/// ```compile_fail,E0382
+/// ringloop::http::create_server(|lp, _, response| {
+///     response.send(lp, "one");
+///     response.send(lp, "two");
+/// });
+/// ```
+///
+/// If it is dropped unsent, the client gets a 500.
+#[must_use = "a response that is dropped is a 500"]
+pub struct Response {
+    /// `None` once it is sent.
+    exchange: Option<Weak<dyn Exchange>>,
+    id: u32,
+    status: StatusCode,
+    /// A header or the status was refused.
+    spoiled: bool,
+    headers: Headers,
+    common: Option<Rc<Headers>>,
+}
+
+impl Response {
+    #[inline]
+    pub(super) fn new(exchange: Weak<dyn Exchange>, id: u32) -> Self {
+        Self {
+            exchange: Some(exchange),
+            id,
+            status: StatusCode::OK,
+            spoiled: false,
+            headers: Headers::new(),
+            common: None,
+        }
+    }
+
+    /// Sets the status, a [`StatusCode`] or a number; it is 200 otherwise. One that cannot end an
+    /// exchange is logged and makes the response a 500.
+    pub fn status(mut self, status: impl TryInto<StatusCode>) -> Self {
+        match status.try_into() {
+            Ok(status) if !status.is_informational() => self.status = status,
+            _ => self.spoil("its status is not between 200 and 999"),
+        }
+        self
+    }
+
+    /// Adds a header. One that [`Headers::append`] refuses is logged and makes the response a 500.
+    pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
+        if let Err(error) = self.headers.append(name, value) {
+            self.spoil(error);
+        }
+        self
+    }
+
+    /// Sets headers that many responses have in common, without copying them.
+    pub fn common_headers(mut self, headers: Rc<Headers>) -> Self {
+        self.common = Some(headers);
+        self
+    }
+
+    fn spoil(&mut self, cause: impl Display) {
+        tracing::error!("a response became a 500: {cause}");
+        self.spoiled = true;
+    }
+
+    /// Sends the response. The body is left out where HTTP has none: for HEAD, 204 and 304.
+    ///
+    /// If the client has gone, the body is dropped, which a stream's writer learns of.
+    #[inline]
+    pub fn send(self, lp: &mut Loop, body: impl Into<Body>) {
+        let body = body.into();
+        let length = body.length();
+        self.send_prepared(lp, &NO_HEADERS, length, body);
+    }
+
+    /// Sends `status` with a line of plain text that names it, marked as not to be cached.
+    pub fn send_status(self, lp: &mut Loop, status: StatusCode) {
+        self.plain_text(status).send(lp, format!("{status}\n"));
+    }
+
+    /// As [`send_status`](Self::send_status), and says why.
+    pub fn send_error(self, lp: &mut Loop, status: StatusCode, cause: impl Display) {
+        self.plain_text(status).send(lp, format!("{status}: {cause}\n"));
+    }
+
+    fn plain_text(mut self, status: StatusCode) -> Self {
+        self.headers.push("Content-Type", "text/plain; charset=utf-8");
+        self.headers.push("Cache-Control", "no-store");
+        self.headers.push("X-Content-Type-Options", "nosniff");
+        self.status(status)
+    }
+
+    /// Sends with further headers that were encoded beforehand.
+    #[inline]
+    pub(crate) fn send_prepared(
+        mut self,
+        lp: &mut Loop,
+        prepared: &Headers,
+        length: Option<u64>,
+        body: Body,
+    ) {
+        if !self.spoiled
+            && let Some(exchange) = self.exchange.take().and_then(|exchange| exchange.upgrade())
+        {
+            let headers = [prepared, &self.headers, self.common.as_deref().unwrap_or(&NO_HEADERS)];
+            exchange.respond(lp, self.id, &Head { status: self.status, headers, length }, body);
+        }
+    }
+}
+
+impl Drop for Response {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(exchange) = self.exchange.take() {
+            let id = self.id;
+            // Made anew only on the loop: a response dropped with the loop would otherwise drop another.
+            later(move |lp| Self::new(exchange, id).send_status(lp, StatusCode::INTERNAL_SERVER_ERROR));
+        }
+    }
+}

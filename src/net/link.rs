@@ -1,0 +1,284 @@
+//! A connected socket that pushes its events at a protocol.
+//!
+//! At most one receive and one send are in flight. Two sends would interleave their bytes, so output
+//! that comes while one is out waits, and all of it leaves together in the next.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::io;
+use std::net::Shutdown;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use socket2::SockRef;
+
+use super::Address;
+use super::spread::Seat;
+use crate::buf::{Input, SendQueue};
+use crate::reactor::{Loop, OpId, Subscriber};
+use crate::sys::{Completion, Fd, Lent, Op, Outgoing, Payload, Readiness, Ticket};
+
+const MAX_RECEIVE_BYTES: usize = 256 << 10;
+
+/// What speaks on a link. None of these is called from inside a method of the link, or after `close`.
+pub(crate) trait Protocol {
+    /// Some input may still come after [`Link::pause`].
+    fn received(self: Rc<Self>, lp: &mut Loop, input: Input<'_>);
+    /// The peer will send no more, but may still read.
+    fn ended(self: Rc<Self>, lp: &mut Loop);
+    /// Some output has left, or the socket has room after [`Link::await_room`].
+    fn sent(self: Rc<Self>, lp: &mut Loop);
+    /// The link has closed itself.
+    fn failed(self: Rc<Self>, lp: &mut Loop, error: io::Error);
+}
+
+pub(crate) struct Link {
+    socket: Fd,
+    /// The protocol owns the link, and the loop owns the protocol, so the end of the loop frees both.
+    protocol: RefCell<Option<(Weak<dyn Protocol>, Ticket)>>,
+    queued: RefCell<Option<Outgoing>>,
+    sending_bytes: Cell<usize>,
+    send: Cell<Option<OpId>>,
+    receive: Cell<Option<OpId>>,
+    style: Cell<Style>,
+    flow: Cell<Flow>,
+    corked: Cell<bool>,
+    _seat: Option<Seat>,
+}
+
+/// How the next receive is made.
+#[derive(Clone, Copy, PartialEq)]
+enum Style {
+    /// Once, since many connections bring one request and close, and a repeating receive costs a cancel.
+    First,
+    /// Repeating, into the loop's shared buffers: the cheapest, but it takes all that a peer sends.
+    Repeating,
+    /// One at a time, for a peer that has filled a shared buffer.
+    Single,
+    /// Into a buffer of its own, of so many bytes.
+    Bulk(u32),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Flow {
+    Paused,
+    Open,
+    Ended,
+    Closed,
+}
+
+impl Link {
+    pub fn new(socket: Fd, seat: Option<Seat>) -> Rc<Self> {
+        let (protocol, queued, sending_bytes, send, receive, corked) = Default::default();
+        let (style, flow) = (Cell::new(Style::First), Cell::new(Flow::Paused));
+        Rc::new(Self {
+            socket,
+            protocol,
+            queued,
+            sending_bytes,
+            send,
+            receive,
+            style,
+            flow,
+            corked,
+            _seat: seat,
+        })
+    }
+
+    /// Keeps `protocol` until the link closes. The link starts paused.
+    pub fn attach<P: Protocol + 'static>(&self, lp: &mut Loop, protocol: &Rc<P>) {
+        self.detach(lp);
+        self.protocol.replace(Some((Rc::<P>::downgrade(protocol), lp.keep(protocol.clone()))));
+    }
+
+    fn detach(&self, lp: &mut Loop) {
+        if let Some((_, kept)) = self.protocol.take() {
+            lp.release(kept);
+        }
+    }
+
+    fn protocol(&self) -> Option<Rc<dyn Protocol>> {
+        self.protocol.borrow().as_ref()?.0.upgrade()
+    }
+
+    pub fn socket(&self) -> &Fd {
+        &self.socket
+    }
+
+    pub fn peer_address(&self) -> io::Result<Address> {
+        Ok(Address::from_socket(&SockRef::from(&self.socket).peer_addr()?))
+    }
+
+    #[inline]
+    pub fn resume(self: &Rc<Self>, lp: &mut Loop) {
+        if self.flow.get() == Flow::Paused {
+            self.flow.set(Flow::Open);
+            self.keep_receiving(lp);
+        }
+    }
+
+    pub fn pause(&self, lp: &mut Loop) {
+        if self.flow.get() == Flow::Open {
+            self.flow.set(Flow::Paused);
+            if self.style.get() == Style::Repeating {
+                self.receive.get().map(|receive| lp.cancel(receive));
+            }
+        }
+    }
+
+    fn keep_receiving(self: &Rc<Self>, lp: &mut Loop) {
+        if self.flow.get() == Flow::Open && self.receive.get().is_none() {
+            let socket = self.socket.clone();
+            let op = match self.style.get() {
+                Style::Bulk(bytes) => Op::ReceiveInto { socket, buffer: Vec::with_capacity(bytes as usize) },
+                style => Op::Receive { socket, repeat: style == Style::Repeating },
+            };
+            self.receive.set(Some(lp.subscribe(op, self.clone())));
+        }
+    }
+
+    fn adapt(&self, lp: &mut Loop, count: usize, more_waiting: bool) {
+        let filled = count >= Lent::CAPACITY;
+        self.style.set(match self.style.get() {
+            Style::First | Style::Repeating if !filled => Style::Repeating,
+            Style::Repeating => {
+                self.receive.get().map(|receive| lp.cancel(receive));
+                Style::Single
+            }
+            Style::Bulk(_) if filled => {
+                Style::Bulk((count * 2).next_power_of_two().min(MAX_RECEIVE_BYTES) as u32)
+            }
+            _ if filled && more_waiting => Style::Bulk(MAX_RECEIVE_BYTES as u32 / 4),
+            _ => Style::Single,
+        });
+    }
+
+    /// The output that has not been handed to the kernel. It leaves on [`Self::flush`].
+    #[inline]
+    pub fn output(&self) -> RefMut<'_, SendQueue> {
+        RefMut::map(self.queued.borrow_mut(), |queued| &mut **queued.get_or_insert_with(Outgoing::take))
+    }
+
+    /// Bytes of output that the socket has not taken yet.
+    #[inline]
+    pub fn backlog(&self) -> usize {
+        self.sending_bytes.get() + self.queued.borrow().as_ref().map_or(0, |queued| queued.len())
+    }
+
+    /// While corked, the end of the output waits to share a packet with a file or the close that follows.
+    pub fn cork(&self, corked: bool) {
+        self.corked.set(corked);
+    }
+
+    #[inline]
+    pub fn flush(self: &Rc<Self>, lp: &mut Loop) {
+        if self.send.get().is_none()
+            && let Some(output) = self.queued.take()
+        {
+            self.transmit(lp, output);
+        }
+    }
+
+    #[inline]
+    fn transmit(self: &Rc<Self>, lp: &mut Loop, output: Outgoing) {
+        if output.is_empty() || self.is_closed() {
+            return output.recycle();
+        }
+        self.sending_bytes.set(output.len());
+        let (op, this) =
+            (Op::Send { socket: self.socket.clone(), output, more: self.corked.get() }, self.clone());
+        self.send.set(Some(lp.start(op, move |lp, completion| this.transmitted(lp, completion))));
+    }
+
+    /// For output that goes around the queue: calls [`Protocol::sent`] when the socket has room.
+    pub fn await_room(self: &Rc<Self>, lp: &mut Loop) {
+        let (op, this) =
+            (Op::Poll { fd: self.socket.clone(), until: Readiness::Writable, repeat: false }, self.clone());
+        self.send.set(Some(lp.start(op, move |lp, completion| this.transmitted(lp, completion))));
+    }
+
+    /// Nothing is being sent or awaited.
+    pub fn is_drained(&self) -> bool {
+        self.send.get().is_none() && self.backlog() == 0
+    }
+
+    fn transmitted(self: Rc<Self>, lp: &mut Loop, completion: Completion) {
+        self.send.set(None);
+        self.sending_bytes.set(0);
+        if let Err(error) = completion.result {
+            return self.fail(lp, error);
+        }
+        if let Payload::Output(rest) = completion.payload {
+            self.transmit(lp, rest);
+        }
+        if let Some(protocol) = self.protocol() {
+            protocol.sent(lp);
+        }
+        self.flush(lp);
+    }
+
+    /// Tells the peer that the output is complete. The backlog must be empty.
+    pub fn shut_down(&self) {
+        // Not through the ring, where it would queue behind slow file operations.
+        let _ = SockRef::from(&self.socket).shutdown(Shutdown::Write);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.flow.get() == Flow::Closed
+    }
+
+    /// Lets go of the protocol and the backlog. The socket closes when its operations have ended.
+    pub fn close(&self, lp: &mut Loop) {
+        if !self.is_closed() {
+            for op in [self.receive.get(), self.send.get()].into_iter().flatten() {
+                lp.cancel(op);
+            }
+            self.flow.set(Flow::Closed);
+            self.queued.take();
+            self.detach(lp);
+        }
+    }
+
+    /// Makes the close a reset, so that the peer cannot take what it has for complete.
+    pub fn reset_on_close(&self) {
+        let _ = SockRef::from(&self.socket).set_linger(Some(Duration::ZERO));
+    }
+
+    fn fail(&self, lp: &mut Loop, error: io::Error) {
+        let protocol = self.protocol();
+        self.close(lp);
+        if let Some(protocol) = protocol {
+            protocol.failed(lp, error);
+        }
+    }
+}
+
+impl Subscriber for Link {
+    fn complete(self: Rc<Self>, lp: &mut Loop, completion: Completion) {
+        if completion.last {
+            self.receive.set(None);
+        }
+        let Some(protocol) = self.protocol() else { return };
+        match (completion.result, completion.payload) {
+            (Ok(0), _) => {
+                self.flow.set(Flow::Ended);
+                protocol.ended(lp);
+            }
+            (Ok(count), payload) => {
+                self.adapt(lp, count, completion.more_waiting);
+                match payload {
+                    Payload::Lent(bytes) => protocol.received(lp, Input::borrowed(&bytes)),
+                    Payload::Buffer(bytes) if count * 4 < bytes.capacity() => {
+                        protocol.received(lp, Input::borrowed(&bytes))
+                    }
+                    Payload::Buffer(bytes) => protocol.received(lp, Input::shared(&Bytes::from(bytes))),
+                    _ => unreachable!("a receive brings bytes"),
+                }
+            }
+            // The shared buffers are all back by the end of the turn, so trying again cannot spin.
+            (Err(error), _) if matches!(error.raw_os_error(), Some(libc::ECANCELED | libc::ENOBUFS)) => {}
+            (Err(error), _) => self.fail(lp, error),
+        }
+        self.keep_receiving(lp);
+    }
+}

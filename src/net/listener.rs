@@ -1,0 +1,143 @@
+//! Listening sockets, and accepting from them.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::panic::Location;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Socket, Type};
+
+use super::spread::{Admit, Group, Membership, Seat};
+use super::{Address, Link, Stream};
+use crate::error::context;
+use crate::reactor::{Loop, OpId, Site, Subscriber};
+use crate::sys::{Completion, Fd, Op, Payload};
+
+/// The kernel lowers it to `net.core.somaxconn`.
+pub(super) const BACKLOG: i32 = 65_535;
+
+/// With no descriptor to be had, an accept fails at once, even if nobody waits.
+const RETRY_AFTER: Duration = Duration::from_millis(50);
+
+/// A listening socket. Clones share it, across threads too, and it closes with the last.
+///
+/// When several loops accept from one listener, its connections are spread evenly over them.
+#[derive(Clone)]
+pub struct Listener {
+    socket: Fd,
+    address: Address,
+    group: Arc<Group>,
+}
+
+impl Listener {
+    /// For how long after an accept is cancelled a connection may still arrive from another loop.
+    pub(crate) const HANDOVER_TIME: Duration = Duration::from_millis(20);
+
+    /// Listens on a TCP address. Port 0 picks a free one, and `[::]` takes IPv4 too.
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let bind = || {
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            socket.set_reuse_address(true)?;
+            if address.is_ipv6() {
+                socket.set_only_v6(false)?;
+            }
+            socket.bind(&address.into())?;
+            socket.listen(BACKLOG)?;
+            Self::adopt(socket.into())
+        };
+        bind().map_err(|error| context(error, format_args!("cannot listen on {address}")))
+    }
+
+    /// Takes over a socket that already listens, such as one passed by a service manager.
+    pub fn adopt(socket: OwnedFd) -> io::Result<Self> {
+        let options = SockRef::from(&socket);
+        let address = Address::from_socket(&options.local_addr()?);
+        options.set_nonblocking(true)?;
+        if address.tcp().is_some() {
+            // Connections inherit these. Output is already gathered, and a lingering close would block.
+            options.set_tcp_nodelay(true)?;
+            options.set_linger(None)?;
+        }
+        Ok(Self { socket: Fd::socket(socket), address, group: Arc::default() })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Calls `on_connection` with each connection that falls to this loop, until cancelled.
+    ///
+    /// When the process is out of descriptors, clients wait in the backlog until it has some again.
+    #[track_caller]
+    pub fn accept(
+        &self,
+        lp: &mut Loop,
+        on_connection: impl FnMut(&mut Loop, Stream) + 'static,
+    ) -> io::Result<OpId> {
+        let door = Rc::new(Door { on_connection: RefCell::new(on_connection), site: Location::caller() });
+        let acceptor = Rc::new(Acceptor {
+            membership: Membership::join(lp, &self.group, door)?,
+            listener: self.clone(),
+            accept: Cell::new(None),
+            failing: Cell::new(false),
+        });
+        acceptor.start(lp);
+        Ok(lp.cancellable(move |lp| {
+            acceptor.accept.take().map(|accept| lp.cancel(accept));
+            acceptor.membership.leave(lp);
+        }))
+    }
+}
+
+struct Door<F> {
+    on_connection: RefCell<F>,
+    site: Site,
+}
+
+impl<F: FnMut(&mut Loop, Stream)> Admit for Door<F> {
+    fn admit(&self, lp: &mut Loop, socket: Fd, seat: Seat) {
+        lp.blame(self.site);
+        lp.shield(|lp| self.on_connection.borrow_mut()(lp, Stream::new(Link::new(socket, Some(seat)))));
+    }
+}
+
+struct Acceptor {
+    listener: Listener,
+    membership: Membership,
+    /// The latest accept; `None` once cancelled.
+    accept: Cell<Option<OpId>>,
+    failing: Cell<bool>,
+}
+
+impl Acceptor {
+    fn start(self: &Rc<Self>, lp: &mut Loop) {
+        self.accept
+            .set(Some(lp.subscribe(Op::Accept { listener: self.listener.socket.clone() }, self.clone())));
+    }
+}
+
+impl Subscriber for Acceptor {
+    fn complete(self: Rc<Self>, lp: &mut Loop, completion: Completion) {
+        if let Payload::Fd(socket) = completion.payload {
+            self.membership.place(lp, socket);
+        }
+        if !completion.last {
+            self.failing.set(false);
+        } else if self.accept.get().is_some() {
+            match completion.result {
+                Err(error) if error.raw_os_error() != Some(libc::ECONNABORTED) => {
+                    if !self.failing.replace(true) {
+                        tracing::warn!("cannot accept on {}: {error}; clients wait", self.listener.address);
+                    }
+                    lp.set_timeout(RETRY_AFTER, move |lp| _ = self.accept.get().map(|_| self.start(lp)));
+                }
+                _ => self.start(lp),
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Header fields to send, checked as they are added and kept as HTTP/1.1 writes them.
+
+use std::error::Error;
+use std::fmt;
+
+use super::{TOKEN, is_field_text};
+
+/// A list of header fields. No name or value in it can break out of its line.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Headers {
+    lines: Vec<u8>,
+}
+
+/// A header that cannot be sent.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct InvalidHeader {
+    name: String,
+    problem: &'static str,
+}
+
+impl fmt::Display for InvalidHeader {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "the header {:?} {}", self.name, self.problem)
+    }
+}
+
+impl Error for InvalidHeader {}
+
+/// Fields that describe the connection or the framing, which is the transport's to do.
+const FRAMING: [&str; 6] =
+    ["content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "date"];
+
+impl Headers {
+    /// An empty list.
+    pub const fn new() -> Self {
+        Self { lines: Vec::new() }
+    }
+
+    /// Adds a field after any others of that name.
+    ///
+    /// # Errors
+    /// If the name is not a token, the value has a control character, or the field is one that ringloop
+    /// writes itself: `Content-Length`, `Transfer-Encoding`, `Connection`, `Keep-Alive`, `Upgrade`, `Date`.
+    pub fn append(&mut self, name: &str, value: impl AsRef<[u8]>) -> Result<(), InvalidHeader> {
+        let value = value.as_ref();
+        let problem = if name.is_empty() || !TOKEN.contains_all(name.as_bytes()) {
+            "has a name that is not letters, digits and dashes"
+        } else if !value.iter().all(|&byte| is_field_text(byte)) {
+            "has a line break or another control character in its value"
+        } else if FRAMING.iter().any(|framing| name.eq_ignore_ascii_case(framing)) {
+            "is one that ringloop writes itself"
+        } else {
+            self.push(name, value.trim_ascii());
+            return Ok(());
+        };
+        Err(InvalidHeader { name: name.into(), problem })
+    }
+
+    /// Adds a field that is known to be well formed.
+    pub(crate) fn push(&mut self, name: &str, value: impl AsRef<[u8]>) {
+        write_field(&mut self.lines, name, value.as_ref());
+    }
+
+    /// Removes every field of that name.
+    pub fn remove(&mut self, name: &str) {
+        if self.get(name).is_some() {
+            let all = std::mem::take(self);
+            all.iter()
+                .filter(|field| !field.0.eq_ignore_ascii_case(name))
+                .for_each(|(name, value)| self.push(name, value));
+        }
+    }
+
+    /// The first value of that name, in any case.
+    pub fn get(&self, name: &str) -> Option<&[u8]> {
+        self.iter().find(|field| field.0.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    }
+
+    /// The names and values, in order.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        let mut rest = &self.lines[..];
+        std::iter::from_fn(move || {
+            let line;
+            (line, rest) = rest.split_at(memchr::memchr(b'\n', rest)? + 1);
+            let colon = line.iter().position(|&byte| byte == b':')?;
+            Some((str::from_utf8(&line[..colon]).ok()?, &line[colon + 2..line.len() - 2]))
+        })
+    }
+
+    pub(crate) fn as_lines(&self) -> &[u8] {
+        &self.lines
+    }
+}
+
+#[inline]
+pub(crate) fn write_field(out: &mut Vec<u8>, name: &str, value: &[u8]) {
+    out.reserve(name.len() + value.len() + 4);
+    out.extend_from_slice(name.as_bytes());
+    out.extend_from_slice(b": ");
+    out.extend_from_slice(value);
+    out.extend_from_slice(b"\r\n");
+}
+
+impl fmt::Debug for Headers {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_map()
+            .entries(self.iter().map(|(name, value)| (name, String::from_utf8_lossy(value))))
+            .finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_cannot_become_a_second_field() {
+        let mut headers = Headers::new();
+        for (name, value) in [
+            ("a", "x\r\nb: y"),
+            ("a", "x\ny"),
+            ("a", "\0"),
+            ("a: b", "c"),
+            ("", "c"),
+            ("Content-Length", "1"),
+        ] {
+            assert!(headers.append(name, value).is_err(), "{name:?}: {value:?}");
+        }
+        headers.append("A", " é: 1\t2 ").unwrap();
+        headers.append("b", "").unwrap();
+        assert_eq!(Vec::from_iter(headers.iter()), [("A", "é: 1\t2".as_bytes()), ("b", b"")]);
+    }
+}

@@ -1,0 +1,135 @@
+//! From the path of a URL to one spelling of it, on which routing and file look-up agree.
+
+use std::error::Error;
+use std::fmt;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, percent_encode};
+
+/// A decoded path with no `.`, `..` or empty segment and no NUL, so it cannot lead out of a directory.
+///
+/// It starts with a slash, unless [`strip_prefix`](Self::strip_prefix) has left it empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CleanPath<'a>(&'a [u8]);
+
+/// Why the path of a URL names nothing. The answer to it is a 400.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InvalidPath(&'static str);
+
+impl fmt::Display for InvalidPath {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "the path {}", self.0)
+    }
+}
+
+impl Error for InvalidPath {}
+
+impl<'a> CleanPath<'a> {
+    /// Decodes `raw` once and resolves its segments. `scratch` holds the result if it differs from `raw`.
+    ///
+    /// # Errors
+    /// For a broken escape, an escaped slash or NUL, or a `..` that climbs above the top.
+    pub fn new(raw: &'a str, scratch: &'a mut Vec<u8>) -> Result<Self, InvalidPath> {
+        let raw = raw.as_bytes();
+        let segments = raw.strip_prefix(b"/").ok_or(InvalidPath("does not start with a slash"))?;
+        let needs_work = |(before, byte): (&u8, &u8)| {
+            matches!(byte, b'%' | 0) | ((*before == b'/') & matches!(byte, b'/' | b'.'))
+        };
+        if !raw.iter().zip(segments).fold(false, |any, pair| any | needs_work(pair)) {
+            return Ok(Self(raw));
+        }
+        scratch.clear();
+        for segment in segments.split(|&byte| byte == b'/') {
+            if scratch.last() != Some(&b'/') {
+                scratch.push(b'/');
+            }
+            let start = scratch.len();
+            decode(segment, scratch)?;
+            match &scratch[start..] {
+                b"." => scratch.truncate(start),
+                b".." => {
+                    let parent = scratch[..start - 1].iter().rposition(|&byte| byte == b'/');
+                    scratch.truncate(parent.ok_or(InvalidPath("climbs above the top"))? + 1);
+                }
+                _ => {}
+            }
+        }
+        Ok(Self(scratch))
+    }
+
+    /// The decoded bytes, which need not be UTF-8.
+    pub fn as_bytes(self) -> &'a [u8] {
+        self.0
+    }
+
+    /// What follows `prefix`, if the path starts with those whole segments. `prefix` has no final slash.
+    pub fn strip_prefix(self, prefix: &[u8]) -> Option<Self> {
+        self.0.strip_prefix(prefix).filter(|rest| matches!(rest.first(), None | Some(b'/'))).map(Self)
+    }
+}
+
+fn decode(segment: &[u8], out: &mut Vec<u8>) -> Result<(), InvalidPath> {
+    let is_escape =
+        |at: usize| segment.get(at + 1..at + 3).is_some_and(|hex| hex.iter().all(u8::is_ascii_hexdigit));
+    if !memchr::memchr_iter(b'%', segment).all(is_escape) {
+        return Err(InvalidPath("has a % without two hex digits"));
+    }
+    let start = out.len();
+    out.extend(percent_decode(segment));
+    match memchr::memchr2(b'/', 0, &out[start..]) {
+        Some(_) => Err(InvalidPath("has an escaped slash or a NUL")),
+        None => Ok(()),
+    }
+}
+
+/// Writes the path as it stands in a URL.
+impl fmt::Display for CleanPath<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        encode(self.0).fmt(formatter)
+    }
+}
+
+/// Escapes all but slashes and the characters that mean nothing in a URL, a header or a page.
+pub fn encode(path: &[u8]) -> impl fmt::Display {
+    const ESCAPED: &AsciiSet =
+        &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    percent_encode(path, ESCAPED)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn clean(raw: &str) -> Option<Vec<u8>> {
+        CleanPath::new(raw, &mut Vec::new()).ok().map(|path| path.0.to_vec())
+    }
+
+    #[test]
+    fn segments_resolve_as_in_rfc_3986() {
+        let cases =
+            [("/a//b", "/a/b"), ("/a/./b/../c", "/a/c"), ("/a/%2e%2E", "/"), ("/a/.", "/a/"), ("//", "/")];
+        for (raw, expected) in
+            cases.into_iter().chain([("/%2541+", "/%41+"), ("/a/...", "/a/..."), ("/.a/", "/.a/")])
+        {
+            assert_eq!(clean(raw).as_deref(), Some(expected.as_bytes()), "{raw}");
+        }
+        for raw in ["", "a", "/..", "/a/../..", "/a%2fb", "/a%00", "/a\0", "/%", "/%4", "/%zz"] {
+            assert_eq!(clean(raw), None, "{raw}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(4000))]
+
+        #[test]
+        fn a_clean_path_has_only_plain_segments(raw in r"/(/|\.|\.\.|a|%2e|%2E|%2f|%25|%00|%ff|%|\\){0,12}") {
+            if let Some(path) = clean(&raw) {
+                let segments: Vec<_> = path.strip_suffix(b"/").unwrap_or(&path).split(|&byte| byte == b'/').collect();
+                prop_assert!(segments[0].is_empty() && !path.contains(&0));
+                prop_assert!(segments[1..].iter().all(|segment| !matches!(*segment, b"" | b"." | b"..")));
+                prop_assert_eq!(clean(&CleanPath(&path).to_string()), Some(path));
+            }
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Work that blocks or computes, done on the pool and reported on the loop.
+#![expect(
+    clippy::disallowed_methods,
+    reason = "a job's lock is taken by one side at a time, never contended"
+)]
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::pool::{Job, Pool};
+use super::remote::Mailbox;
+use super::{Callback, Loop, OpId, Stored};
+use crate::error::cancelled;
+use crate::sys::{Slots, Ticket};
+
+/// Jobs that may be pending on one loop.
+const MAX_JOBS: usize = 1 << 20;
+
+pub(super) struct Jobs {
+    pool: Pool,
+    pending: Slots<Pending>,
+    awaited: usize,
+    pushed: bool,
+}
+
+struct Pending {
+    job: Arc<dyn Job>,
+    /// Gone once the job is cancelled.
+    done: Option<Stored<()>>,
+    lane: Option<Lane>,
+}
+
+/// A share of the pool. Jobs in one lane take only so many threads, so that they cannot starve the rest.
+#[derive(Clone)]
+pub struct Lane(Rc<LaneState>);
+
+struct LaneState {
+    free_threads: Cell<usize>,
+    waiting: RefCell<VecDeque<Ticket>>,
+    max_waiting: usize,
+}
+
+impl Lane {
+    /// A lane that runs `threads` jobs at once, queues `max_waiting` more, and refuses the next.
+    pub fn new(threads: usize, max_waiting: usize) -> Self {
+        Self(Rc::new(LaneState {
+            free_threads: Cell::new(threads.max(1)),
+            waiting: RefCell::default(),
+            max_waiting,
+        }))
+    }
+
+    fn is_full(&self) -> bool {
+        self.0.free_threads.get() == 0 && self.0.waiting.borrow().len() >= self.0.max_waiting
+    }
+
+    /// Whether the job can start now. If not, it is queued.
+    fn enter(&self, ticket: Ticket) -> bool {
+        match self.0.free_threads.get().checked_sub(1) {
+            Some(free) => self.0.free_threads.set(free),
+            None => {
+                self.0.waiting.borrow_mut().push_back(ticket);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// The job that takes over the thread.
+    fn leave(&self) -> Option<Ticket> {
+        let next = self.0.waiting.borrow_mut().pop_front();
+        self.0.free_threads.update(|free| free + usize::from(next.is_none()));
+        next
+    }
+}
+
+struct Task<W, T> {
+    /// Set by whichever comes first, the pool or a cancel.
+    claimed: AtomicBool,
+    work: Mutex<Option<W>>,
+    result: Mutex<Option<io::Result<T>>>,
+}
+
+fn take<T>(cell: &Mutex<Option<T>>) -> Option<T> {
+    cell.lock().ok()?.take()
+}
+
+impl<W: FnOnce() -> T + Send, T: Send> Job for Task<W, T> {
+    fn run(&self) {
+        if !self.claimed.swap(true, Ordering::Relaxed)
+            && let Some(work) = take(&self.work)
+        {
+            let result = panic::catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+                let text =
+                    panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+                io::Error::other(format!("the offloaded job panicked: {}", text.unwrap_or("no message")))
+            });
+            *self.result.lock().expect("nothing panics under it") = Some(result);
+        }
+    }
+
+    fn withdraw(&self) -> bool {
+        !self.claimed.swap(true, Ordering::Relaxed)
+    }
+}
+
+impl Jobs {
+    pub fn new(results: Arc<Mailbox>) -> io::Result<Self> {
+        Ok(Self { pool: Pool::new(results)?, pending: Slots::default(), awaited: 0, pushed: false })
+    }
+
+    pub fn len(&self) -> usize {
+        self.pending.len()
+    }
+
+    pub fn is_awaiting(&self) -> bool {
+        self.awaited > 0
+    }
+
+    /// Wakes the pool once for all the jobs of a turn.
+    pub fn hand_over(&mut self) {
+        if std::mem::take(&mut self.pushed) {
+            self.pool.ring();
+        }
+    }
+
+    fn push(&mut self, ticket: Ticket) {
+        let pending = self.pending.get_mut(ticket).expect("a job is pending until it has run");
+        self.pool.push(ticket, Arc::clone(&pending.job));
+        self.pushed = true;
+    }
+}
+
+impl Loop {
+    /// Runs `work` on another thread, then `done` on this one. This is the place for anything that would
+    /// clog the loop: long computations, and libraries that block.
+    ///
+    /// The result is an error if `work` panics, if the job is cancelled before it begins, or if 2^20 jobs
+    /// are pending already. A loop has up to 256 threads, started as needed.
+    #[track_caller]
+    pub fn offload<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> T + Send + 'static,
+        done: impl Callback<io::Result<T>>,
+    ) -> OpId {
+        self.add_job(None, work, done)
+    }
+
+    /// As [`offload`](Self::offload), within the limits of `lane`. A full lane gives
+    /// [`ResourceBusy`](io::ErrorKind::ResourceBusy).
+    #[track_caller]
+    pub fn offload_in<T: Send + 'static>(
+        &mut self,
+        lane: &Lane,
+        work: impl FnOnce() -> T + Send + 'static,
+        done: impl Callback<io::Result<T>>,
+    ) -> OpId {
+        self.add_job(Some(lane), work, done)
+    }
+
+    #[track_caller]
+    pub(crate) fn add_job<T: Send + 'static>(
+        &mut self,
+        lane: Option<&Lane>,
+        work: impl FnOnce() -> T + Send + 'static,
+        done: impl Callback<io::Result<T>>,
+    ) -> OpId {
+        if self.jobs.len() >= MAX_JOBS || lane.is_some_and(Lane::is_full) {
+            return self
+                .fail(io::Error::new(io::ErrorKind::ResourceBusy, "too many jobs wait for a thread"), done);
+        }
+        let task =
+            Arc::new(Task { claimed: false.into(), work: Mutex::new(Some(work)), result: Mutex::new(None) });
+        let job = Arc::clone(&task);
+        let done =
+            Stored::new(move |lp, ()| done(lp, take(&task.result).unwrap_or_else(|| Err(cancelled()))));
+        let ticket = self.jobs.pending.insert(Pending { job, done: Some(done), lane: lane.cloned() });
+        self.jobs.awaited += 1;
+        if lane.is_none_or(|lane| lane.enter(ticket)) {
+            self.jobs.push(ticket);
+        }
+        OpId(ticket)
+    }
+
+    pub(super) fn cancel_job(&mut self, ticket: Ticket) -> bool {
+        let Some(pending) = self.jobs.pending.get_mut(ticket) else { return false };
+        let was_pending = pending.done.is_some();
+        if pending.job.withdraw() {
+            self.deferred.extend(pending.done.take());
+            self.jobs.awaited -= 1;
+        }
+        was_pending
+    }
+
+    pub(super) fn finish_job(&mut self, ticket: Ticket) {
+        let Some(Pending { done, lane, .. }) = self.jobs.pending.remove(ticket) else { return };
+        if let Some(next) = lane.and_then(|lane| lane.leave()) {
+            self.jobs.push(next);
+        }
+        if let Some(done) = done {
+            self.jobs.awaited -= 1;
+            done.call(self, ());
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Starting and cancelling operations.
+
+use std::io;
+use std::rc::Rc;
+
+use super::{Callback, Loop, Stored};
+use crate::sys::{Completion, Event, Op, Ticket};
+
+/// Names something that was started, for [`Loop::cancel`]. Once that has ended, the id does nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct OpId(pub(super) Ticket);
+
+/// Takes every completion of an operation that repeats.
+pub(crate) trait Subscriber {
+    fn complete(self: Rc<Self>, lp: &mut Loop, completion: Completion);
+}
+
+pub(super) enum Waiter {
+    Once(Stored<Completion>),
+    Many(Rc<dyn Subscriber>),
+}
+
+impl Waiter {
+    #[inline]
+    pub fn claim(event: Event<'_, Self>) -> Self {
+        match event {
+            Event::Last(waiter) => waiter,
+            Event::More(Self::Many(subscriber)) => Self::Many(Rc::clone(subscriber)),
+            Event::More(Self::Once(_)) => unreachable!("an operation that repeats has a subscriber"),
+        }
+    }
+
+    #[inline]
+    pub fn complete(self, lp: &mut Loop, completion: Completion) {
+        match self {
+            Self::Once(callback) => callback.call(lp, completion),
+            Self::Many(subscriber) => {
+                lp.blame(std::panic::Location::caller());
+                subscriber.complete(lp, completion);
+            }
+        }
+    }
+}
+
+impl Loop {
+    /// Asks for an operation to end early, and says whether it was still pending.
+    ///
+    /// Its callback still runs, once: with an error for which [`is_cancelled`](crate::is_cancelled)
+    /// holds, or with the result, if that came first.
+    pub fn cancel(&mut self, op: OpId) -> bool {
+        if let Some(hook) = self.cancel_hooks.remove(op.0) {
+            self.deferred.push_back(hook);
+            return true;
+        }
+        self.driver.cancel(op.0) || self.cancel_job(op.0)
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn start(&mut self, op: Op, done: impl Callback<Completion>) -> OpId {
+        OpId(self.driver.start(op, Waiter::Once(Stored::new(done))))
+    }
+
+    #[inline]
+    pub(crate) fn subscribe(&mut self, op: Op, subscriber: Rc<dyn Subscriber>) -> OpId {
+        OpId(self.driver.start(op, Waiter::Many(subscriber)))
+    }
+
+    /// Says whether the loop stays alive for a ring operation, as it does at first.
+    pub(crate) fn set_awaited(&mut self, op: OpId, awaited: bool) {
+        self.driver.set_awaited(op.0, awaited);
+    }
+
+    /// An id for work of several steps. Cancelling it defers `hook`, unless [`Self::settle`] came first.
+    #[track_caller]
+    pub(crate) fn cancellable(&mut self, hook: impl FnOnce(&mut Loop) + 'static) -> OpId {
+        OpId(self.cancel_hooks.insert(Stored::new(|lp, ()| hook(lp))))
+    }
+
+    pub(crate) fn settle(&mut self, op: OpId) {
+        self.cancel_hooks.remove(op.0);
+    }
+
+    /// Reports a failure that is known before anything was started.
+    #[track_caller]
+    pub(crate) fn fail<T: 'static>(&mut self, error: io::Error, done: impl Callback<io::Result<T>>) -> OpId {
+        self.defer(|lp| done(lp, Err(error)));
+        let spent = self.cancellable(|_| ());
+        self.settle(spent);
+        spent
+    }
+}

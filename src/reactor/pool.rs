@@ -1,0 +1,142 @@
+//! The threads that run one loop's blocking work.
+//!
+//! One thread is woken for a batch of jobs. Before it runs a job, it wakes the next if more are queued,
+//! so a job that blocks holds up no other, while quick jobs are mostly done by the first thread.
+//! The threads also start each other, and the loop takes no lock: it pushes, and rings a bell.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread;
+
+use crossbeam_queue::SegQueue;
+use nix::poll::PollTimeout;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::remote::{Mailbox, Message};
+use crate::sys::{self, Ticket};
+
+const MAX_THREADS: usize = 256;
+const IDLE_MILLISECONDS: u16 = 10_000;
+
+pub(super) trait Job: Send + Sync {
+    fn run(&self);
+    /// `true` if the job had not begun, and now never will.
+    fn withdraw(&self) -> bool;
+}
+
+pub(super) struct Pool(Arc<Shared>);
+
+struct Shared {
+    queue: SegQueue<(Ticket, Arc<dyn Job>)>,
+    results: Arc<Mailbox>,
+    bell: EventFd,
+    /// Idle threads wait here for the bell. Epoll wakes one, the last to have come: its cache is warm.
+    waiting_room: Epoll,
+    /// The bell has rung, and no thread has yet come to look at the queue.
+    rung: AtomicBool,
+    idle: AtomicUsize,
+    threads: AtomicUsize,
+    closed: AtomicBool,
+}
+
+impl Pool {
+    pub fn new(results: Arc<Mailbox>) -> io::Result<Self> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let waiting_room = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        waiting_room.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+        let (queue, rung, idle, threads, closed) = Default::default();
+        let shared = Arc::new(Shared { queue, results, bell, waiting_room, rung, idle, threads, closed });
+        shared.add_thread()?;
+        Ok(Self(shared))
+    }
+
+    pub fn push(&self, ticket: Ticket, job: Arc<dyn Job>) {
+        self.0.queue.push((ticket, job));
+    }
+
+    pub fn ring(&self) {
+        self.0.ring();
+    }
+}
+
+impl Drop for Pool {
+    /// Does not join the threads: one may be stuck on a hung mount.
+    fn drop(&mut self) {
+        self.0.closed.store(true, SeqCst);
+        while self.0.queue.pop().is_some() {}
+        let _ = self.0.bell.write(1);
+    }
+}
+
+impl Shared {
+    fn ring(&self) {
+        if !self.rung.swap(true, SeqCst) {
+            let _ = self.bell.write(1);
+        }
+    }
+
+    fn add_thread(self: &Arc<Self>) -> io::Result<()> {
+        if self
+            .threads
+            .fetch_update(SeqCst, SeqCst, |count| (count < MAX_THREADS).then_some(count + 1))
+            .is_err()
+        {
+            return Ok(());
+        }
+        self.idle.fetch_add(1, SeqCst);
+        let shared = Arc::clone(self);
+        thread::Builder::new().name("offload".into()).spawn(move || shared.work()).map(drop).inspect_err(
+            |_| {
+                self.idle.fetch_sub(1, SeqCst);
+                self.threads.fetch_sub(1, SeqCst);
+            },
+        )
+    }
+
+    fn work(self: &Arc<Self>) {
+        sys::become_background_thread();
+        while self.wait_for_work() {
+            self.idle.fetch_sub(1, SeqCst);
+            self.rung.store(false, SeqCst);
+            while let Some((ticket, job)) = self.queue.pop() {
+                if self.idle.load(SeqCst) == 0 {
+                    // Without a spare thread, the queue only moves more slowly.
+                    let _ = self.add_thread();
+                }
+                if !self.queue.is_empty() {
+                    self.ring();
+                }
+                job.run();
+                drop(job);
+                self.results.send(Message::JobEnded(ticket));
+            }
+            self.idle.fetch_add(1, SeqCst);
+        }
+        self.threads.fetch_sub(1, SeqCst);
+    }
+
+    /// `false` when the thread should end. The last idle one stays, so that the loop never starts any.
+    fn wait_for_work(&self) -> bool {
+        let mut timeout = PollTimeout::from(IDLE_MILLISECONDS);
+        while !self.closed.load(SeqCst) {
+            match self.waiting_room.wait(&mut [EpollEvent::empty()], timeout) {
+                Ok(0)
+                    if self
+                        .idle
+                        .fetch_update(SeqCst, SeqCst, |idle| (idle > 1).then(|| idle - 1))
+                        .is_ok() =>
+                {
+                    return false;
+                }
+                Ok(0) => timeout = PollTimeout::NONE,
+                _ if self.closed.load(SeqCst) => break,
+                _ => return true,
+            }
+        }
+        let _ = self.bell.write(1);
+        false
+    }
+}

@@ -1,0 +1,200 @@
+//! The reading end of a stream, and the usual ways to consume one.
+
+use std::io;
+use std::panic::Location;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::{Writer, feed};
+use crate::reactor::{Callback, Loop, Site, Stored};
+
+/// The next chunk, which is not empty, or `None` at the end.
+pub(crate) type Pulled = io::Result<Option<Bytes>>;
+
+pub(crate) trait Source {
+    /// Called again only after `done` has run, which it must not do inside this call.
+    fn pull(self: Rc<Self>, lp: &mut Loop, done: Stored<Pulled>);
+
+    /// The reader was dropped. A pull that is pending need not complete.
+    fn abandon(self: Rc<Self>) {}
+}
+
+/// A stream of bytes to read: a body, a file, a socket. Dropping it tells the source to stop.
+pub struct Reader {
+    source: Rc<dyn Source>,
+    length: Option<u64>,
+}
+
+impl Reader {
+    pub(crate) fn new(source: Rc<dyn Source>, length: Option<u64>) -> Self {
+        Self { source, length }
+    }
+
+    /// How many bytes the whole stream has, if that is known.
+    pub fn length(&self) -> Option<u64> {
+        self.length
+    }
+
+    /// Declares how many bytes the stream has, so that HTTP can announce it instead of sending chunks.
+    pub fn with_length(mut self, length: u64) -> Self {
+        self.length = Some(length);
+        self
+    }
+
+    /// Reads without giving up the reader, for an owner that may have to drop it in mid-read.
+    #[track_caller]
+    pub(crate) fn pull(&self, lp: &mut Loop, done: impl Callback<Pulled>) {
+        Rc::clone(&self.source).pull(lp, Stored::new(done));
+    }
+
+    /// Reads the next chunk, and gives the reader back with it. `None` is the end.
+    #[track_caller]
+    pub fn read(self, lp: &mut Loop, done: impl Callback<io::Result<Option<(Bytes, Reader)>>>) {
+        let done = |lp: &mut Loop, pulled: Pulled, this| {
+            done(lp, pulled.map(|chunk| chunk.map(|chunk| (chunk, this))))
+        };
+        Rc::clone(&self.source).pull(lp, Stored::new(|lp, pulled| done(lp, pulled, self)));
+    }
+
+    /// Calls `on_data` with `state` and each chunk. Nothing flows until [`Flowing::on_end`] is called.
+    ///
+    /// ```
+    /// use ringloop::stream::Reader;
+    ///
+    /// ringloop::run(|lp| {
+    ///     Reader::from("four")
+    ///         .on_data(0, |_, total, chunk| *total += chunk.len())
+    ///         .on_end(lp, |_, total| assert_eq!(total.unwrap(), 4));
+    /// })?;
+    /// # std::io::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn on_data<S: 'static>(
+        self,
+        state: S,
+        mut on_data: impl FnMut(&mut Loop, &mut S, Bytes) + 'static,
+    ) -> Flowing<S> {
+        self.try_on_data(state, move |lp, state, chunk| {
+            on_data(lp, state, chunk);
+            Ok(())
+        })
+    }
+
+    /// As [`on_data`](Self::on_data), but an error from the callback ends the stream with that error.
+    #[track_caller]
+    pub fn try_on_data<S: 'static>(
+        self,
+        state: S,
+        on_data: impl FnMut(&mut Loop, &mut S, Bytes) -> io::Result<()> + 'static,
+    ) -> Flowing<S> {
+        Flowing { reader: self, state, on_data: Box::new(on_data), site: Location::caller() }
+    }
+
+    /// Reads the whole stream into memory. More than `limit` bytes is an error of the kind
+    /// [`FileTooLarge`](io::ErrorKind::FileTooLarge), at once if the length is known.
+    #[track_caller]
+    pub fn collect(self, lp: &mut Loop, limit: usize, done: impl Callback<io::Result<Bytes>>) {
+        let too_large =
+            move || io::Error::new(io::ErrorKind::FileTooLarge, format!("the body is over {limit} bytes"));
+        if self.length.is_some_and(|length| length > limit as u64) {
+            lp.fail(too_large(), done);
+            return;
+        }
+        // Most bodies come in one chunk, which is then not copied.
+        let gather = move |_: &mut Loop, (first, all): &mut (Bytes, Vec<u8>), chunk: Bytes| {
+            if first.len() + all.len() + chunk.len() > limit {
+                return Err(too_large());
+            } else if first.is_empty() && all.is_empty() {
+                *first = chunk;
+            } else {
+                all.extend_from_slice(&std::mem::take(first));
+                all.extend_from_slice(&chunk);
+            }
+            Ok(())
+        };
+        self.try_on_data(Default::default(), gather).on_end(lp, |lp, gathered| {
+            done(lp, gathered.map(|(first, all)| if all.is_empty() { first } else { all.into() }));
+        });
+    }
+
+    /// Copies the stream to `writer` at the writer's pace, finishes that, and reports the bytes copied.
+    /// If either side fails, the other is dropped.
+    #[track_caller]
+    pub fn pipe(self, lp: &mut Loop, writer: Writer, done: impl Callback<io::Result<u64>>) {
+        Box::new(Pipe { copied: 0, done: Stored::new(done) }).read(lp, self, writer);
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        Rc::clone(&self.source).abandon();
+    }
+}
+
+impl<B: Into<Bytes>> From<B> for Reader {
+    fn from(bytes: B) -> Self {
+        let bytes = bytes.into();
+        let (feed, reader) = feed(Some(bytes.len() as u64));
+        feed.push(bytes);
+        feed.end(Ok(()));
+        reader
+    }
+}
+
+type OnData<S> = Box<dyn FnMut(&mut Loop, &mut S, Bytes) -> io::Result<()>>;
+
+/// A stream with a callback for its chunks, from [`Reader::on_data`].
+#[must_use = "nothing flows until `on_end` is called"]
+pub struct Flowing<S> {
+    reader: Reader,
+    state: S,
+    on_data: OnData<S>,
+    site: Site,
+}
+
+impl<S: 'static> Flowing<S> {
+    /// Starts the flow. `done` gets the state back at the end of the stream.
+    #[track_caller]
+    pub fn on_end(self, lp: &mut Loop, done: impl Callback<io::Result<S>>) {
+        Self::flow(Box::new((self, Stored::new(done))), lp);
+    }
+
+    fn flow(mut this: Box<(Self, Stored<io::Result<S>>)>, lp: &mut Loop) {
+        let (source, site) = (Rc::clone(&this.0.reader.source), this.0.site);
+        let step = move |lp: &mut Loop, pulled: Pulled| {
+            let Self { state, on_data, .. } = &mut this.0;
+            match pulled.and_then(|chunk| chunk.map(|chunk| on_data(lp, state, chunk)).transpose()) {
+                Ok(Some(())) => Self::flow(this, lp),
+                ended => {
+                    let (flowing, done) = *this;
+                    done.call(lp, ended.map(|_| flowing.state));
+                }
+            }
+        };
+        source.pull(lp, Stored::at(site, step));
+    }
+}
+
+struct Pipe {
+    copied: u64,
+    done: Stored<io::Result<u64>>,
+}
+
+impl Pipe {
+    fn read(self: Box<Self>, lp: &mut Loop, reader: Reader, writer: Writer) {
+        reader.read(lp, |lp, read| match read {
+            Ok(Some((chunk, reader))) => self.write(lp, chunk, reader, writer),
+            Ok(None) => writer.finish(lp, |lp, finished| self.done.call(lp, finished.map(|()| self.copied))),
+            Err(error) => self.done.call(lp, Err(error)),
+        });
+    }
+
+    fn write(mut self: Box<Self>, lp: &mut Loop, chunk: Bytes, reader: Reader, writer: Writer) {
+        self.copied += chunk.len() as u64;
+        writer.write(lp, chunk, |lp, written| match written {
+            Ok(writer) => self.read(lp, reader, writer),
+            Err(error) => self.done.call(lp, Err(error)),
+        });
+    }
+}

@@ -1,0 +1,55 @@
+//! The writing end of a stream.
+
+use std::io;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use crate::reactor::{Callback, Loop, Stored};
+
+/// Each call is made only after the last one's `done` has run, which it must not do inside the call.
+pub(crate) trait Sink {
+    fn push(self: Rc<Self>, lp: &mut Loop, chunk: Bytes, done: Stored<io::Result<()>>);
+
+    fn finish(self: Rc<Self>, lp: &mut Loop, done: Stored<io::Result<()>>);
+
+    /// The writer was dropped unfinished.
+    fn abort(self: Rc<Self>) {}
+}
+
+/// A stream of bytes to write.
+///
+/// Only [`finish`](Self::finish) ends it cleanly. If it is dropped instead, the other side gets an
+/// error, and so cannot take part of the stream for the whole.
+pub struct Writer(Option<Rc<dyn Sink>>);
+
+impl Writer {
+    pub(crate) fn new(sink: Rc<dyn Sink>) -> Self {
+        Self(Some(sink))
+    }
+
+    /// Writes `chunk`, and gives the writer back when there is room for more.
+    #[track_caller]
+    pub fn write(self, lp: &mut Loop, chunk: impl Into<Bytes>, done: impl Callback<io::Result<Writer>>) {
+        let sink = Rc::clone(self.0.as_ref().expect("taken only by `finish`"));
+        sink.push(
+            lp,
+            chunk.into(),
+            Stored::new(|lp, pushed: io::Result<()>| done(lp, pushed.map(|()| self))),
+        );
+    }
+
+    /// Ends the stream.
+    #[track_caller]
+    pub fn finish(mut self, lp: &mut Loop, done: impl Callback<io::Result<()>>) {
+        self.0.take().expect("taken only here").finish(lp, Stored::new(done));
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if let Some(sink) = self.0.take() {
+            sink.abort();
+        }
+    }
+}

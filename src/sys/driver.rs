@@ -1,0 +1,165 @@
+//! Operations in flight, each with the callback that waits for it.
+//!
+//! A slot is freed by its operation's last completion and by nothing else: not by a cancel, which can
+//! lose its race, and not by a failed submit, which leaves the entry queued.
+
+use std::collections::VecDeque;
+use std::io;
+use std::mem;
+use std::time::{Duration, Instant};
+
+use super::fd::Orphanage;
+use super::ring::{Reaped, Ring};
+use super::{Completion, Op, Payload, Slots, Ticket, refusal};
+
+/// How long a drop waits for cancelled operations. A hung mount can hold one for ever.
+const DRAIN_TIME: Duration = Duration::from_secs(1);
+
+pub(crate) struct Driver<T> {
+    ring: Ring,
+    /// An empty slot stands for the closing of a file.
+    slots: Slots<Option<Slot<T>>>,
+    reaped: VecDeque<Reaped>,
+    /// How many slots keep the loop alive.
+    awaited: usize,
+    orphans: Orphanage,
+}
+
+struct Slot<T> {
+    op: Op,
+    callback: T,
+    awaited: bool,
+}
+
+/// Whom a completion is for.
+pub(crate) enum Event<'a, T> {
+    More(&'a T),
+    Last(T),
+}
+
+impl<T> Driver<T> {
+    pub fn new() -> io::Result<Self> {
+        let orphans = Orphanage::open().ok_or_else(|| io::Error::other("this thread already runs a loop"))?;
+        // SAFETY: `drop` waits for every operation, or else leaks what they use.
+        let ring = unsafe { Ring::new() }.map_err(refusal::explain)?;
+        Ok(Self { ring, slots: Slots::default(), reaped: VecDeque::new(), awaited: 0, orphans })
+    }
+
+    #[inline]
+    pub fn start(&mut self, op: Op, callback: T) -> Ticket {
+        self.awaited += 1;
+        let ticket = self.slots.insert(Some(Slot { op, callback, awaited: true }));
+        let Some(Some(slot)) = self.slots.get_mut(ticket) else { unreachable!("just inserted") };
+        // SAFETY: the slot keeps the operation, untouched, until `next` sees its last completion.
+        unsafe { self.ring.start(ticket, &mut slot.op) };
+        ticket
+    }
+
+    /// Asks for an early end. `false` if the operation has ended already.
+    pub fn cancel(&mut self, ticket: Ticket) -> bool {
+        let in_flight = matches!(self.slots.get_mut(ticket), Some(Some(_)));
+        if in_flight {
+            self.ring.cancel(ticket);
+        }
+        in_flight
+    }
+
+    /// Says whether the operation counts for [`Self::is_awaiting`], as each does at first.
+    pub fn set_awaited(&mut self, ticket: Ticket, awaited: bool) {
+        if let Some(Some(slot)) = self.slots.get_mut(ticket) {
+            self.awaited -= usize::from(mem::replace(&mut slot.awaited, awaited));
+            self.awaited += usize::from(awaited);
+        }
+    }
+
+    pub fn is_awaiting(&self) -> bool {
+        self.awaited > 0
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Submits what was started, waits up to `timeout`, and copies the completions out for `next`.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        self.close_orphans();
+        self.ring.enter(timeout)?;
+        self.ring.reap(&mut self.reaped);
+        Ok(())
+    }
+
+    fn close_orphans(&mut self) {
+        while let Some(orphan) = self.orphans.next() {
+            let ticket = orphan.may_block.then(|| self.slots.insert(None));
+            self.ring.close(orphan.fd, ticket);
+        }
+    }
+
+    #[inline]
+    pub fn next(&mut self) -> Option<(Event<'_, T>, Completion)> {
+        let Reaped { ticket, result, lent, last, more_waiting } = loop {
+            let reaped = self.reaped.pop_front()?;
+            if self.slots.get_mut(reaped.ticket).expect("a slot outlives its operation").is_some() {
+                break reaped;
+            }
+            self.slots.remove(reaped.ticket);
+        };
+        let result = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
+        let count = result.as_ref().ok().copied();
+        let handed = |op: &Op| {
+            // SAFETY: `count` is the kernel's result for this operation, and is used once.
+            let created = count.and_then(|count| unsafe { op.created(count) });
+            created.map(Payload::Fd).or(lent.map(Payload::Lent))
+        };
+        let (event, payload) = if last {
+            let slot = self.slots.remove(ticket).flatten()?;
+            self.awaited -= usize::from(slot.awaited);
+            // SAFETY: this was the last completion, and `count` is its result.
+            let payload =
+                handed(&slot.op).unwrap_or_else(|| unsafe { slot.op.into_payload(count.unwrap_or(0)) });
+            (Event::Last(slot.callback), payload)
+        } else {
+            let slot = self.slots.get_mut(ticket)?.as_ref()?;
+            (Event::More(&slot.callback), handed(&slot.op).unwrap_or(Payload::None))
+        };
+        Some((event, Completion { result, payload, last, more_waiting }))
+    }
+
+    /// Cancels everything and drops each callback, uncalled, as its operation ends.
+    fn drain(&mut self) {
+        for (ticket, _) in self.slots.iter().filter(|(_, slot)| slot.is_some()) {
+            self.ring.cancel(ticket);
+        }
+        let deadline = Instant::now() + DRAIN_TIME;
+        loop {
+            while self.next().is_some() {}
+            self.close_orphans();
+            let patience = if self.slots.is_empty() {
+                self.ring.has_unsubmitted().then_some(Duration::ZERO)
+            } else {
+                Some(deadline.saturating_duration_since(Instant::now()))
+            };
+            if patience.is_none() || Instant::now() >= deadline || self.wait(patience).is_err() {
+                break;
+            }
+        }
+    }
+}
+
+impl<T> Drop for Driver<T> {
+    fn drop(&mut self) {
+        /// Runs even if dropping a callback panics.
+        struct LeakTheRest<'a, T>(&'a mut Driver<T>);
+
+        impl<T> Drop for LeakTheRest<'_, T> {
+            fn drop(&mut self) {
+                if !self.0.slots.is_empty() {
+                    mem::forget(mem::take(&mut self.0.slots));
+                    self.0.ring.leak_buffers();
+                }
+            }
+        }
+
+        LeakTheRest(self).0.drain();
+    }
+}

@@ -1,0 +1,83 @@
+//! Shared descriptors that a loop thread can drop without waiting.
+//!
+//! The kernel resolves a descriptor's number when an operation is submitted, not when it is queued,
+//! so every operation holds a clone and the number cannot be reused under it.
+
+use std::cell::RefCell;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
+
+thread_local! {
+    /// Descriptors that wait for this thread's driver to close them; `None` where no loop runs.
+    static ORPHANS: RefCell<Option<Vec<Orphan>>> = const { RefCell::new(None) };
+}
+
+pub(super) struct Orphan {
+    pub fd: OwnedFd,
+    /// Closing a file can wait for its filesystem; closing a socket cannot.
+    pub may_block: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Fd(Arc<Shared>);
+
+struct Shared(Option<Orphan>);
+
+impl Fd {
+    /// A socket, or anything else that closes at once.
+    pub fn socket(fd: impl Into<OwnedFd>) -> Self {
+        Self(Arc::new(Shared(Some(Orphan { fd: fd.into(), may_block: false }))))
+    }
+
+    pub fn file(fd: impl Into<OwnedFd>) -> Self {
+        Self(Arc::new(Shared(Some(Orphan { fd: fd.into(), may_block: true }))))
+    }
+}
+
+impl AsFd for Fd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.0.as_ref().expect("open until dropped").fd.as_fd()
+    }
+}
+
+impl AsRawFd for Fd {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // Where nobody adopts it, the descriptor stays in `self` and closes here.
+        let _ = ORPHANS.try_with(|orphans| {
+            if let Some(orphans) = &mut *orphans.borrow_mut() {
+                orphans.extend(self.0.take());
+            }
+        });
+    }
+}
+
+/// While this lives, the descriptors that its thread drops are collected instead of closed.
+pub(super) struct Orphanage(());
+
+impl Orphanage {
+    /// `None` if the thread has one already.
+    pub fn open() -> Option<Self> {
+        ORPHANS.with_borrow_mut(|orphans| {
+            orphans.is_none().then(|| {
+                *orphans = Some(Vec::new());
+                Self(())
+            })
+        })
+    }
+
+    pub fn next(&self) -> Option<Orphan> {
+        ORPHANS.with_borrow_mut(|orphans| orphans.as_mut()?.pop())
+    }
+}
+
+impl Drop for Orphanage {
+    fn drop(&mut self) {
+        ORPHANS.take();
+    }
+}
