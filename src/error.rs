@@ -46,3 +46,7 @@ pub(crate) fn duplicate(error: &io::Error) -> io::Error {
         _ => io::Error::new(error.kind(), error.to_string()),
     }
 }
+
+pub(crate) fn timed_out(limit: std::time::Duration) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, format!("timed out after {limit:?}"))
+}

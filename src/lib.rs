@@ -2,6 +2,7 @@
 
 mod buf;
 mod error;
+pub mod flow;
 pub mod fs;
 #[cfg(feature = "handlers")]
 pub mod handlers;

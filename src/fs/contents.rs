@@ -49,6 +49,11 @@ impl Version {
         Ok(Self(Arc::new(Opened { fd, size, modified: (stat.st_mtime, stat.st_mtime_nsec), sample })))
     }
 
+    pub fn of(fd: Fd) -> io::Result<Self> {
+        let stat = nix::sys::stat::fstat(&fd)?;
+        Self::new(fd, &stat)
+    }
+
     /// A hash of both ends of the first `size` bytes.
     fn sample(fd: &Fd, size: u64) -> io::Result<u64> {
         let mut ends = [[0; SAMPLE_BYTES as usize]; 2];

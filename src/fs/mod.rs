@@ -1,6 +1,36 @@
-//! Files, with no call that waits on the loop thread.
+//! Files, with no call that waits on the loop thread. Every error names its path.
+//!
+//! A [`File`] is read and written through the ring. What takes several system calls, or has no ring
+//! operation, is one job on the thread pool, which costs one hand-off instead of one for each call.
+//!
+//! ```
+//! ringloop::run(|lp| {
+//!     ringloop::fs::read_file(lp, "no-such-file", |_, bytes| {
+//!         assert!(bytes.unwrap_err().to_string().starts_with("cannot read no-such-file: "));
+//!     });
+//! })?;
+//! # std::io::Result::Ok(())
+//! ```
 
 mod contents;
+mod file;
+mod paths;
+mod save;
+mod watch;
+
+use std::io;
+use std::path::Path;
 
 pub use contents::Contents;
 pub(crate) use contents::{Progress, Version};
+pub use file::{File, Mode, open, stdin, stdout};
+pub use paths::{
+    DirEntry, create_dir, create_dir_all, metadata, read_dir, read_file, read_to_string, remove_dir,
+    remove_dir_all, remove_file, rename, write_file,
+};
+pub use save::save;
+pub use watch::{Change, watch};
+
+fn failed(verb: &str, path: &Path, error: io::Error) -> io::Error {
+    crate::error::context(error, format_args!("cannot {verb} {}", path.display()))
+}

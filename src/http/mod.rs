@@ -1,11 +1,31 @@
-//! HTTP servers.
+//! HTTP servers and clients.
+//!
+//! ```
+//! use ringloop::http::{self, Client};
+//!
+//! ringloop::run(|lp| {
+//!     let server = http::create_server(|lp, request, response| response.send_json(lp, &[request.path()]));
+//!     let address = server.listen(lp, "127.0.0.1:0").unwrap();
+//!     Client::new().get(format!("http://{address}/hello")).fetch_json(lp, |lp, paths: std::io::Result<Vec<String>>| {
+//!         assert_eq!(paths.unwrap(), ["/hello"]);
+//!         lp.stop();
+//!     });
+//! })?;
+//! # std::io::Result::Ok(())
+//! ```
 
 mod body;
+mod client;
+mod decode;
+mod outflow;
 mod server;
 
 pub use ::http::{Method, StatusCode, Version};
 pub use body::Body;
-pub use server::{Handler, Limits, Request, Response, SavedRequest, Server, create_server};
+pub use client::{Client, ClientRequest, ClientResponse};
+pub use decode::Part;
+pub use ipnet::IpNet;
+pub use server::{Handler, Limits, Record, Request, Response, SavedRequest, Server, create_server};
 
 pub use crate::proto::headers::{Headers, InvalidHeader};
 pub use crate::proto::path::{CleanPath, InvalidPath};

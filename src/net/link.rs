@@ -12,10 +12,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use socket2::SockRef;
 
-use super::Address;
 use super::spread::Seat;
+use super::{Address, proxy_header};
 use crate::buf::{Input, SendQueue};
 use crate::reactor::{Loop, OpId, Subscriber};
+use crate::stream::Feed;
 use crate::sys::{Completion, Fd, Lent, Op, Outgoing, Payload, Readiness, Ticket};
 
 const MAX_RECEIVE_BYTES: usize = 256 << 10;
@@ -43,7 +44,16 @@ pub(crate) struct Link {
     style: Cell<Style>,
     flow: Cell<Flow>,
     corked: Cell<bool>,
+    in_background: Cell<bool>,
+    /// Looked up only if somebody asks.
+    peer: Cell<Option<Box<Peer>>>,
     _seat: Option<Seat>,
+}
+
+enum Peer {
+    /// A PROXY header is to say, and this much of it has come.
+    Announcing(Vec<u8>),
+    Known(Address),
 }
 
 /// How the next receive is made.
@@ -69,7 +79,8 @@ enum Flow {
 
 impl Link {
     pub fn new(socket: Fd, seat: Option<Seat>) -> Rc<Self> {
-        let (protocol, queued, sending_bytes, send, receive, corked) = Default::default();
+        let (protocol, queued, sending_bytes, send, receive, corked, in_background, peer) =
+            Default::default();
         let (style, flow) = (Cell::new(Style::First), Cell::new(Flow::Paused));
         Rc::new(Self {
             socket,
@@ -81,6 +92,8 @@ impl Link {
             style,
             flow,
             corked,
+            in_background,
+            peer,
             _seat: seat,
         })
     }
@@ -106,7 +119,38 @@ impl Link {
     }
 
     pub fn peer_address(&self) -> io::Result<Address> {
-        Ok(Address::from_socket(&SockRef::from(&self.socket).peer_addr()?))
+        let ask = || io::Result::Ok(Address::from_socket(&SockRef::from(&self.socket).peer_addr()?));
+        let peer =
+            self.peer.take().map_or_else(|| ask().map(|address| Box::new(Peer::Known(address))), Ok)?;
+        let address = if let Peer::Known(address) = &*peer { Ok(address.clone()) } else { ask() };
+        self.peer.set(Some(peer));
+        address
+    }
+
+    /// The input must start with a PROXY header, whose client then counts as the peer.
+    pub fn expect_proxy_header(&self) {
+        self.peer.set(Some(Box::new(Peer::Announcing(Vec::new()))));
+    }
+
+    #[inline]
+    fn deliver(&self, lp: &mut Loop, protocol: Rc<dyn Protocol>, input: Input<'_>) {
+        let mut peer = self.peer.take();
+        let Some(Peer::Announcing(start)) = peer.as_deref_mut() else {
+            self.peer.set(peer);
+            return protocol.received(lp, input);
+        };
+        start.extend_from_slice(input.bytes);
+        match proxy_header::parse(start) {
+            Ok(None) => self.peer.set(peer),
+            Ok(Some(header)) => {
+                self.peer.set(header.client.map(|client| Box::new(Peer::Known(Address::Tcp(client)))));
+                protocol.received(lp, Input::borrowed(&start[header.length..]));
+            }
+            Err(error) => {
+                tracing::debug!("closed a connection: {error}");
+                self.fail(lp, error);
+            }
+        }
     }
 
     #[inline]
@@ -126,6 +170,22 @@ impl Link {
         }
     }
 
+    /// Receives while `feed` has room. `wake` is called when that should be looked at again.
+    pub fn fill(self: &Rc<Self>, lp: &mut Loop, feed: &Feed, wake: impl FnOnce(&mut Loop) + 'static) {
+        if feed.is_full() {
+            self.pause(lp);
+            feed.on_demand(wake);
+        } else {
+            self.resume(lp);
+            feed.on_abandon(wake);
+        }
+    }
+
+    /// Waiting for input will not keep the loop alive.
+    pub fn run_in_background(&self) {
+        self.in_background.set(true);
+    }
+
     fn keep_receiving(self: &Rc<Self>, lp: &mut Loop) {
         if self.flow.get() == Flow::Open && self.receive.get().is_none() {
             let socket = self.socket.clone();
@@ -133,7 +193,11 @@ impl Link {
                 Style::Bulk(bytes) => Op::ReceiveInto { socket, buffer: Vec::with_capacity(bytes as usize) },
                 style => Op::Receive { socket, repeat: style == Style::Repeating },
             };
-            self.receive.set(Some(lp.subscribe(op, self.clone())));
+            let receive = lp.subscribe(op, self.clone());
+            self.receive.set(Some(receive));
+            if self.in_background.get() {
+                lp.set_awaited(receive, false);
+            }
         }
     }
 
@@ -204,10 +268,10 @@ impl Link {
 
     fn transmitted(self: Rc<Self>, lp: &mut Loop, completion: Completion) {
         self.send.set(None);
-        self.sending_bytes.set(0);
         if let Err(error) = completion.result {
             return self.fail(lp, error);
         }
+        self.sending_bytes.set(0);
         if let Payload::Output(rest) = completion.payload {
             self.transmit(lp, rest);
         }
@@ -267,11 +331,11 @@ impl Subscriber for Link {
             (Ok(count), payload) => {
                 self.adapt(lp, count, completion.more_waiting);
                 match payload {
-                    Payload::Lent(bytes) => protocol.received(lp, Input::borrowed(&bytes)),
+                    Payload::Lent(bytes) => self.deliver(lp, protocol, Input::borrowed(&bytes)),
                     Payload::Buffer(bytes) if count * 4 < bytes.capacity() => {
-                        protocol.received(lp, Input::borrowed(&bytes))
+                        self.deliver(lp, protocol, Input::borrowed(&bytes))
                     }
-                    Payload::Buffer(bytes) => protocol.received(lp, Input::shared(&Bytes::from(bytes))),
+                    Payload::Buffer(bytes) => self.deliver(lp, protocol, Input::shared(&Bytes::from(bytes))),
                     _ => unreachable!("a receive brings bytes"),
                 }
             }

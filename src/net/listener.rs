@@ -4,21 +4,24 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
 use std::panic::Location;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{SockAddr, SockRef, Socket, Type};
 
 use super::spread::{Admit, Group, Membership, Seat};
 use super::{Address, Link, Stream};
 use crate::error::context;
-use crate::reactor::{Loop, OpId, Site, Subscriber};
+use crate::reactor::{Callback, Loop, OpId, Site, Subscriber};
 use crate::sys::{Completion, Fd, Op, Payload};
 
 /// The kernel lowers it to `net.core.somaxconn`.
-pub(super) const BACKLOG: i32 = 65_535;
+const BACKLOG: i32 = 65_535;
 
 /// With no descriptor to be had, an accept fails at once, even if nobody waits.
 const RETRY_AFTER: Duration = Duration::from_millis(50);
@@ -39,17 +42,49 @@ impl Listener {
 
     /// Listens on a TCP address. Port 0 picks a free one, and `[::]` takes IPv4 too.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        Self::bind_with(&address.into(), false)
+    }
+
+    /// As [`bind`](Self::bind), but `[::]` leaves IPv4 to another listener.
+    pub fn bind_v6_only(address: SocketAddr) -> io::Result<Self> {
+        Self::bind_with(&address.into(), true)
+    }
+
+    /// Listens on a Unix socket, which it makes. A socket at `path` that nobody listens on is replaced.
+    #[track_caller]
+    pub fn bind_unix(lp: &mut Loop, path: impl AsRef<Path>, done: impl Callback<io::Result<Self>>) -> OpId {
+        let path = path.as_ref().to_owned();
+        lp.offload(move || Self::bind_unix_blocking(&path), |lp, listener| done(lp, listener.flatten()))
+    }
+
+    /// As [`bind_unix`](Self::bind_unix), for start-up: it waits for the filesystem.
+    #[expect(clippy::disallowed_methods, reason = "runs off the loop")]
+    pub fn bind_unix_blocking(path: &Path) -> io::Result<Self> {
+        let is_socket = std::fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket());
+        if is_socket
+            && UnixStream::connect(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+        {
+            let _ = std::fs::remove_file(path);
+        }
+        let address = SockAddr::unix(path)
+            .map_err(|error| context(error, format_args!("cannot listen on {}", path.display())))?;
+        Self::bind_with(&address, false)
+    }
+
+    fn bind_with(address: &SockAddr, only_v6: bool) -> io::Result<Self> {
         let bind = || {
-            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            let socket = Socket::new(address.domain(), Type::STREAM, None)?;
             socket.set_reuse_address(true)?;
             if address.is_ipv6() {
-                socket.set_only_v6(false)?;
+                socket.set_only_v6(only_v6)?;
             }
-            socket.bind(&address.into())?;
+            socket.bind(address)?;
             socket.listen(BACKLOG)?;
             Self::adopt(socket.into())
         };
-        bind().map_err(|error| context(error, format_args!("cannot listen on {address}")))
+        bind().map_err(|error| {
+            context(error, format_args!("cannot listen on {}", Address::from_socket(address)))
+        })
     }
 
     /// Takes over a socket that already listens, such as one passed by a service manager.

@@ -56,6 +56,13 @@ impl Headers {
         Err(InvalidHeader { name: name.into(), problem })
     }
 
+    pub(crate) fn from_parsed(fields: &[httparse::Header<'_>]) -> Self {
+        let size = fields.iter().map(|field| field.name.len() + field.value.len() + 4).sum();
+        let mut headers = Self { lines: Vec::with_capacity(size) };
+        fields.iter().for_each(|field| headers.push(field.name, field.value));
+        headers
+    }
+
     /// Adds a field that is known to be well formed.
     pub(crate) fn push(&mut self, name: &str, value: impl AsRef<[u8]>) {
         write_field(&mut self.lines, name, value.as_ref());

@@ -84,16 +84,27 @@ fn decode(segment: &[u8], out: &mut Vec<u8>) -> Result<(), InvalidPath> {
 /// Writes the path as it stands in a URL.
 impl fmt::Display for CleanPath<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        encode(self.0).fmt(formatter)
+        const ESCAPED: &AsciiSet = &PLAIN
+            .remove(b':')
+            .remove(b'@')
+            .remove(b',')
+            .remove(b'+')
+            .remove(b'=')
+            .remove(b';')
+            .remove(b'!')
+            .remove(b'$')
+            .remove(b'&')
+            .remove(b'\'')
+            .remove(b'(')
+            .remove(b')')
+            .remove(b'*');
+        percent_encode(self.0, ESCAPED).fmt(formatter)
     }
 }
 
 /// Escapes all but slashes and the characters that mean nothing in a URL, a header or a page.
-pub fn encode(path: &[u8]) -> impl fmt::Display {
-    const ESCAPED: &AsciiSet =
-        &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-    percent_encode(path, ESCAPED)
-}
+pub const PLAIN: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[cfg(test)]
 mod tests {

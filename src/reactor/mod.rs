@@ -2,6 +2,7 @@
 //!
 //! [`Loop::turn`] is the whole of it. The other files here each add one source of events.
 
+mod attempt;
 mod builder;
 mod callback;
 mod guard;
@@ -18,6 +19,7 @@ use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::time::{Duration, Instant};
 
+pub(crate) use attempt::Attempt;
 pub use builder::{Builder, per_core, run};
 pub use callback::{Callback, Done};
 pub(crate) use callback::{Site, Stored, later};

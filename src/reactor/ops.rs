@@ -77,6 +77,11 @@ impl Loop {
         OpId(self.cancel_hooks.insert(Stored::new(|lp, ()| hook(lp))))
     }
 
+    /// Whether an id from [`Self::cancellable`] is neither settled nor cancelled.
+    pub(crate) fn is_pending(&mut self, op: OpId) -> bool {
+        self.cancel_hooks.get_mut(op.0).is_some()
+    }
+
     pub(crate) fn settle(&mut self, op: OpId) {
         self.cancel_hooks.remove(op.0);
     }

@@ -47,6 +47,8 @@ struct State {
     asked: bool,
     consumer: Option<Stored<Pulled>>,
     producer: Option<Stored<()>>,
+    /// The producer waits for room, and not just to hear that the reader has gone.
+    awaits_room: bool,
 }
 
 impl Feed {
@@ -87,7 +89,17 @@ impl Feed {
     /// Calls `wake` once: when the reader next reads and leaves room, or is dropped.
     #[track_caller]
     pub fn on_demand(&self, wake: impl FnOnce(&mut Loop) + 'static) {
-        let _earlier = self.0.0.borrow_mut().producer.replace(Stored::new(|lp, ()| wake(lp)));
+        self.on_abandon(wake);
+        self.0.0.borrow_mut().awaits_room = true;
+    }
+
+    /// Calls `wake` if the reader is dropped from now on. Replaces [`Self::on_demand`].
+    #[track_caller]
+    pub fn on_abandon(&self, wake: impl FnOnce(&mut Loop) + 'static) {
+        let mut state = self.0.0.borrow_mut();
+        state.awaits_room = false;
+        let _earlier = state.producer.replace(Stored::new(|lp, ()| wake(lp)));
+        drop(state);
     }
 
     fn outcome(&self) -> io::Result<()> {
@@ -135,9 +147,15 @@ impl Source for Shared {
         let mut state = self.0.borrow_mut();
         (state.asked, state.consumer) = (true, Some(done));
         state.deliver();
-        if state.weight < FULL_BYTES {
+        if state.awaits_room && state.weight < FULL_BYTES {
             state.wake_producer();
         }
+    }
+
+    fn cancel(self: Rc<Self>, _: &mut Loop) {
+        let mut state = self.0.borrow_mut();
+        (state.ended, state.failure) = (true, Some(crate::error::cancelled()));
+        state.deliver();
     }
 
     fn abandon(self: Rc<Self>) {

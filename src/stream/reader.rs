@@ -7,7 +7,8 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::{Writer, feed};
-use crate::reactor::{Callback, Loop, Site, Stored};
+use crate::error::cancelled;
+use crate::reactor::{Callback, Loop, OpId, Site, Stored};
 
 /// The next chunk, which is not empty, or `None` at the end.
 pub(crate) type Pulled = io::Result<Option<Bytes>>;
@@ -15,6 +16,9 @@ pub(crate) type Pulled = io::Result<Option<Bytes>>;
 pub(crate) trait Source {
     /// Called again only after `done` has run, which it must not do inside this call.
     fn pull(self: Rc<Self>, lp: &mut Loop, done: Stored<Pulled>);
+
+    /// Makes a pull that could wait for ever, and every later one, end soon with an error.
+    fn cancel(self: Rc<Self>, _: &mut Loop) {}
 
     /// The reader was dropped. A pull that is pending need not complete.
     fn abandon(self: Rc<Self>) {}
@@ -46,6 +50,11 @@ impl Reader {
     #[track_caller]
     pub(crate) fn pull(&self, lp: &mut Loop, done: impl Callback<Pulled>) {
         Rc::clone(&self.source).pull(lp, Stored::new(done));
+    }
+
+    fn cancellable(&self, lp: &mut Loop) -> OpId {
+        let source = Rc::downgrade(&self.source);
+        lp.cancellable(move |lp| _ = source.upgrade().map(|source| source.cancel(lp)))
     }
 
     /// Reads the next chunk, and gives the reader back with it. `None` is the end.
@@ -94,12 +103,11 @@ impl Reader {
     /// Reads the whole stream into memory. More than `limit` bytes is an error of the kind
     /// [`FileTooLarge`](io::ErrorKind::FileTooLarge), at once if the length is known.
     #[track_caller]
-    pub fn collect(self, lp: &mut Loop, limit: usize, done: impl Callback<io::Result<Bytes>>) {
+    pub fn collect(self, lp: &mut Loop, limit: usize, done: impl Callback<io::Result<Bytes>>) -> OpId {
         let too_large =
             move || io::Error::new(io::ErrorKind::FileTooLarge, format!("the body is over {limit} bytes"));
         if self.length.is_some_and(|length| length > limit as u64) {
-            lp.fail(too_large(), done);
-            return;
+            return lp.fail(too_large(), done);
         }
         // Most bodies come in one chunk, which is then not copied.
         let gather = move |_: &mut Loop, (first, all): &mut (Bytes, Vec<u8>), chunk: Bytes| {
@@ -115,14 +123,16 @@ impl Reader {
         };
         self.try_on_data(Default::default(), gather).on_end(lp, |lp, gathered| {
             done(lp, gathered.map(|(first, all)| if all.is_empty() { first } else { all.into() }));
-        });
+        })
     }
 
     /// Copies the stream to `writer` at the writer's pace, finishes that, and reports the bytes copied.
     /// If either side fails, the other is dropped.
     #[track_caller]
-    pub fn pipe(self, lp: &mut Loop, writer: Writer, done: impl Callback<io::Result<u64>>) {
-        Box::new(Pipe { copied: 0, done: Stored::new(done) }).read(lp, self, writer);
+    pub fn pipe(self, lp: &mut Loop, writer: Writer, done: impl Callback<io::Result<u64>>) -> OpId {
+        let id = self.cancellable(lp);
+        Box::new(Pipe { copied: 0, id, done: Stored::new(done) }).read(lp, self, writer);
+        id
     }
 }
 
@@ -154,19 +164,23 @@ pub struct Flowing<S> {
 }
 
 impl<S: 'static> Flowing<S> {
-    /// Starts the flow. `done` gets the state back at the end of the stream.
+    /// Starts the flow. `done` gets the state back at the end of the stream, or an error if it is cancelled.
     #[track_caller]
-    pub fn on_end(self, lp: &mut Loop, done: impl Callback<io::Result<S>>) {
-        Self::flow(Box::new((self, Stored::new(done))), lp);
+    pub fn on_end(self, lp: &mut Loop, done: impl Callback<io::Result<S>>) -> OpId {
+        let id = self.reader.cancellable(lp);
+        Self::flow(Box::new((self, Stored::new(done))), lp, id);
+        id
     }
 
-    fn flow(mut this: Box<(Self, Stored<io::Result<S>>)>, lp: &mut Loop) {
+    fn flow(mut this: Box<(Self, Stored<io::Result<S>>)>, lp: &mut Loop, id: OpId) {
         let (source, site) = (Rc::clone(&this.0.reader.source), this.0.site);
         let step = move |lp: &mut Loop, pulled: Pulled| {
+            let pulled = if lp.is_pending(id) { pulled } else { Err(cancelled()) };
             let Self { state, on_data, .. } = &mut this.0;
             match pulled.and_then(|chunk| chunk.map(|chunk| on_data(lp, state, chunk)).transpose()) {
-                Ok(Some(())) => Self::flow(this, lp),
+                Ok(Some(())) => Self::flow(this, lp, id),
                 ended => {
+                    lp.settle(id);
                     let (flowing, done) = *this;
                     done.call(lp, ended.map(|_| flowing.state));
                 }
@@ -178,15 +192,17 @@ impl<S: 'static> Flowing<S> {
 
 struct Pipe {
     copied: u64,
+    id: OpId,
     done: Stored<io::Result<u64>>,
 }
 
 impl Pipe {
     fn read(self: Box<Self>, lp: &mut Loop, reader: Reader, writer: Writer) {
         reader.read(lp, |lp, read| match read {
+            _ if !lp.is_pending(self.id) => self.end(lp, Err(cancelled())),
             Ok(Some((chunk, reader))) => self.write(lp, chunk, reader, writer),
-            Ok(None) => writer.finish(lp, |lp, finished| self.done.call(lp, finished.map(|()| self.copied))),
-            Err(error) => self.done.call(lp, Err(error)),
+            Ok(None) => writer.finish(lp, |lp, finished| self.end(lp, finished)),
+            Err(error) => self.end(lp, Err(error)),
         });
     }
 
@@ -194,7 +210,12 @@ impl Pipe {
         self.copied += chunk.len() as u64;
         writer.write(lp, chunk, |lp, written| match written {
             Ok(writer) => self.read(lp, reader, writer),
-            Err(error) => self.done.call(lp, Err(error)),
+            Err(error) => self.end(lp, Err(error)),
         });
+    }
+
+    fn end(self, lp: &mut Loop, outcome: io::Result<()>) {
+        lp.settle(self.id);
+        self.done.call(lp, outcome.map(|()| self.copied));
     }
 }

@@ -3,8 +3,10 @@
 //! Handlers never see a protocol. They get a [`Request`] and answer through a [`Response`], behind
 //! which stands the connection as an [`Exchange`](response::Exchange).
 
+mod forwarded;
 mod h1;
 mod limits;
+mod record;
 mod request;
 mod response;
 mod roster;
@@ -12,15 +14,18 @@ mod roster;
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::panic::Location;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
+use forwarded::Trusted;
 pub use limits::Limits;
+pub use record::Record;
+use record::Trace;
 pub use request::{Request, SavedRequest};
 pub use response::Response;
 use roster::{Place, Roster};
 
-use crate::net::{Address, Listener, Stream};
+use crate::net::{Address, Link, Listener, Stream};
 use crate::reactor::{Loop, OpId, Site, Stored, TimerId};
 
 /// How long a closing server still takes requests on open connections: one may be on its way.
@@ -55,9 +60,13 @@ pub fn create_server(handler: impl Handler) -> Server {
         date: Cell::new(None),
         accepts: RefCell::default(),
         sweeper: Cell::new(None),
-        life: Cell::new(Life::Open),
+        closing: Cell::new(false),
         on_closed: RefCell::default(),
         crowded: Cell::new(false),
+        trusted: RefCell::default(),
+        observer: RefCell::new(None),
+        spare_trace: Cell::new(None),
+        requests: Cell::new(0),
     }))
 }
 
@@ -74,27 +83,28 @@ struct Shared {
     roster: RefCell<Roster>,
     /// The `Date` field's value, and until when it holds.
     date: Cell<Option<([u8; 29], Instant)>>,
-    accepts: RefCell<Vec<(Address, OpId)>>,
+    accepts: RefCell<Vec<(Weak<Endpoint>, OpId)>>,
     sweeper: Cell<Option<TimerId>>,
-    life: Cell<Life>,
+    /// A connection without a request ends.
+    closing: Cell<bool>,
     on_closed: RefCell<Vec<Stored<()>>>,
     /// The connection limit has been reported.
     crowded: Cell<bool>,
+    trusted: RefCell<Trusted>,
+    observer: RefCell<Option<Observer>>,
+    spare_trace: Cell<Option<Box<Trace>>>,
+    requests: Cell<u64>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Life {
-    Open,
-    /// Each response is its connection's last.
-    LastCall,
-    /// And a connection without a request ends.
-    Closing,
-}
+type Observer = Box<dyn FnMut(&mut Loop, &Record<'_>)>;
 
 /// One listener of one server.
 struct Endpoint {
     server: Rc<Shared>,
     address: Address,
+    expects_proxy_header: Cell<bool>,
+    /// It no longer accepts, so each response is its connection's last.
+    retired: Cell<bool>,
 }
 
 impl Server {
@@ -110,10 +120,45 @@ impl Server {
 
     /// Serves this loop's share of the connections of `listener`.
     pub fn serve(&self, lp: &mut Loop, listener: &Listener) -> io::Result<()> {
-        let endpoint = Rc::new(Endpoint { server: Rc::clone(&self.0), address: listener.address().clone() });
+        let (server, address, (expects_proxy_header, retired)) =
+            (Rc::clone(&self.0), listener.address().clone(), Default::default());
+        let endpoint = Rc::new(Endpoint { server, address, expects_proxy_header, retired });
+        let listed = Rc::downgrade(&endpoint);
         let accept = listener.accept(lp, move |lp, stream| endpoint.admit(lp, stream))?;
-        self.0.accepts.borrow_mut().push((listener.address().clone(), accept));
+        self.0.accepts.borrow_mut().push((listed, accept));
         Ok(())
+    }
+
+    /// Stops accepting at `address`. Its open connections end after their next response.
+    pub fn stop_serving(&self, lp: &mut Loop, address: &Address) {
+        self.0.stop_accepting(lp, |endpoint| endpoint.address == *address);
+    }
+
+    /// Says whether connections to `address` start with a PROXY header, of version 1 or 2. If they do,
+    /// only [trusted proxies](Self::set_trusted_proxies) may connect there.
+    pub fn expect_proxy_header(&self, address: &Address, expected: bool) {
+        let endpoints =
+            Vec::from_iter(self.0.accepts.borrow().iter().filter_map(|(endpoint, _)| endpoint.upgrade()));
+        endpoints
+            .iter()
+            .filter(|endpoint| endpoint.address == *address)
+            .for_each(|it| it.expects_proxy_header.set(expected));
+    }
+
+    /// Names the proxies that may say who their client is. There are none by default.
+    pub fn set_trusted_proxies(&self, networks: impl IntoIterator<Item = ipnet::IpNet>) {
+        self.0.trusted.replace(Trusted(networks.into_iter().collect()));
+    }
+
+    /// Calls `observer` at the end of each exchange, also one that was refused or cut short. It may be
+    /// called inside [`Response::send`]. It replaces any earlier one.
+    pub fn on_exchange(&self, observer: impl FnMut(&mut Loop, &Record<'_>) + 'static) {
+        self.0.observer.replace(Some(Box::new(observer)));
+    }
+
+    /// How many requests the handler has been called with.
+    pub fn requests(&self) -> u64 {
+        self.0.requests.get()
     }
 
     /// Replaces the limits, for open connections too.
@@ -131,15 +176,10 @@ impl Server {
     /// closed. Those still open after `deadline` are cut.
     #[track_caller]
     pub fn close(&self, lp: &mut Loop, deadline: Duration, done: impl FnOnce(&mut Loop) + 'static) {
-        for (_, accept) in self.0.accepts.take() {
-            lp.cancel(accept);
-        }
-        if self.0.life.get() == Life::Open {
-            self.0.life.set(Life::LastCall);
-        }
+        self.0.stop_accepting(lp, |_| true);
         let (server, same) = (Rc::clone(&self.0), Rc::clone(&self.0));
         let last_call = lp.set_timeout(LAST_CALL, move |lp| {
-            server.life.set(Life::Closing);
+            server.closing.set(true);
             server.members().for_each(|member| member.retire(lp));
         });
         let cut = lp.set_timeout(deadline, move |lp| same.members().for_each(|member| member.abort(lp)));
@@ -156,8 +196,18 @@ impl Server {
 
 impl Endpoint {
     fn admit(self: &Rc<Self>, lp: &mut Loop, stream: Stream) {
+        let link = stream.into_link();
+        if self.expects_proxy_header.get() {
+            if !link.peer_address().is_ok_and(|peer| self.server.trusted.borrow().includes(peer.ip())) {
+                return tracing::debug!(
+                    "closed a connection to {}: it is not from a trusted proxy",
+                    self.address
+                );
+            }
+            link.expect_proxy_header();
+        }
         if self.server.make_room(lp) {
-            h1::Connection::open(lp, Rc::clone(self), stream.into_link());
+            h1::Connection::open(lp, Rc::clone(self), link);
             self.server.keep_sweeping(lp);
         }
     }
@@ -166,6 +216,36 @@ impl Endpoint {
 impl Shared {
     fn members(&self) -> impl Iterator<Item = Rc<dyn roster::Member>> + use<> {
         self.roster.borrow().all().into_iter()
+    }
+
+    fn stop_accepting(&self, lp: &mut Loop, chosen: impl Fn(&Endpoint) -> bool) {
+        self.accepts.borrow_mut().retain(|(endpoint, accept)| {
+            let Some(endpoint) = endpoint.upgrade().filter(|endpoint| chosen(endpoint)) else { return true };
+            endpoint.retired.set(true);
+            lp.cancel(*accept);
+            false
+        });
+    }
+
+    /// `None` unless somebody observes.
+    #[inline]
+    fn trace(&self, lp: &Loop, link: &Link, request: Option<&Request<'_>>) -> Option<Box<Trace>> {
+        self.observer.borrow().as_ref()?;
+        let client = request.map_or_else(|| link.peer_address().ok()?.ip(), Request::client_ip);
+        Some(Trace::begin(self.spare_trace.take(), lp, client, request))
+    }
+
+    fn report(self: &Rc<Self>, lp: &mut Loop, trace: Box<Trace>) {
+        match self.observer.try_borrow_mut().as_deref_mut() {
+            Ok(Some(observer)) => lp.shield(|lp| observer(lp, &trace.record())),
+            Ok(None) => {}
+            // The observer has sent a response itself.
+            Err(_) => {
+                let this = Rc::clone(self);
+                return lp.defer(move |lp| this.report(lp, trace));
+            }
+        }
+        self.spare_trace.set(Some(trace));
     }
 
     fn make_room(&self, lp: &mut Loop) -> bool {
@@ -197,7 +277,7 @@ impl Shared {
 
     fn leave(&self, lp: &mut Loop, place: Place) {
         self.roster.borrow_mut().remove(place);
-        if self.life.get() != Life::Open {
+        if !self.on_closed.borrow().is_empty() {
             self.check_empty(lp);
         }
     }
@@ -211,6 +291,7 @@ impl Shared {
 
     #[inline]
     fn handle(&self, lp: &mut Loop, request: Request<'_>, response: Response) {
+        self.requests.update(|count| count + 1);
         lp.blame(self.site);
         lp.shield(|lp| self.handler.borrow_mut()(lp, request, response));
     }

@@ -7,10 +7,12 @@ use std::rc::Rc;
 use bytes::Bytes;
 use http::{Method, Version};
 use httparse::Header;
+use serde::de::DeserializeOwned;
 
 use super::Endpoint;
-use crate::http::Headers;
+use crate::http::{Headers, Part, decode};
 use crate::net::{Address, Link};
+use crate::reactor::{Callback, Loop};
 use crate::stream::Reader;
 
 /// A request. Its head borrows the bytes that were received, so it lasts for the handler's call:
@@ -88,6 +90,69 @@ impl<'a> Request<'a> {
         self.body.take().unwrap_or_else(|| Bytes::new().into())
     }
 
+    /// The query as a value: a struct, a map, or a `Vec` of pairs.
+    pub fn query<T: DeserializeOwned>(&self) -> io::Result<T> {
+        decode::pairs("query", self.query_string().unwrap_or_default().as_bytes())
+    }
+
+    /// Reads an `application/json` body of up to `limit` bytes. A large one is parsed off the loop.
+    ///
+    /// [`Response::send_failure`](super::Response::send_failure) has the right answer to each error.
+    #[track_caller]
+    pub fn json<T: DeserializeOwned + Send + 'static>(
+        &self,
+        lp: &mut Loop,
+        limit: usize,
+        done: impl Callback<io::Result<T>>,
+    ) {
+        self.decode(lp, "application/json", limit, |_, bytes| decode::json(bytes), done);
+    }
+
+    /// As [`json`](Self::json), for an `application/x-www-form-urlencoded` body.
+    #[track_caller]
+    pub fn form<T: DeserializeOwned + Send + 'static>(
+        &self,
+        lp: &mut Loop,
+        limit: usize,
+        done: impl Callback<io::Result<T>>,
+    ) {
+        self.decode(
+            lp,
+            "application/x-www-form-urlencoded",
+            limit,
+            |_, bytes| decode::pairs("form", &bytes),
+            done,
+        );
+    }
+
+    /// As [`json`](Self::json), for a `multipart/form-data` body of up to 1,000 parts.
+    #[track_caller]
+    pub fn multipart(&self, lp: &mut Loop, limit: usize, done: impl Callback<io::Result<Vec<Part>>>) {
+        self.decode(lp, "multipart/form-data", limit, decode::multipart, done);
+    }
+
+    /// The type is insisted on, because a page of another site can post JSON as plain text.
+    #[track_caller]
+    fn decode<T: Send + 'static>(
+        &self,
+        lp: &mut Loop,
+        wanted: &str,
+        limit: usize,
+        parse: fn(&str, Bytes) -> io::Result<T>,
+        done: impl Callback<io::Result<T>>,
+    ) {
+        let declared = self.header("Content-Type").unwrap_or_default().to_owned();
+        let essence = declared.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+        if essence == wanted || (essence.ends_with("+json") && wanted.ends_with("/json")) {
+            decode::read(lp, self.body(), limit, move |bytes| parse(&declared, bytes), done);
+        } else {
+            lp.fail(
+                io::Error::new(io::ErrorKind::Unsupported, format!("the Content-Type must be {wanted}")),
+                done,
+            );
+        }
+    }
+
     /// The address of the listener that the connection came to.
     pub fn listener_address(&self) -> &'a Address {
         &self.endpoint.address
@@ -98,16 +163,25 @@ impl<'a> Request<'a> {
         self.link.peer_address()
     }
 
+    /// The client's address: the peer's, or what a [trusted proxy](super::Server::set_trusted_proxies)
+    /// says in `X-Forwarded-For`.
+    pub fn client_ip(&self) -> Option<std::net::IpAddr> {
+        let forwarded = self.fields.iter().filter(|field| field.name.eq_ignore_ascii_case("x-forwarded-for"));
+        self.endpoint
+            .server
+            .trusted
+            .borrow()
+            .client(self.peer_address().ok()?.ip(), forwarded.map(|field| field.value))
+    }
+
     /// Copies the request, to go on with it in a later callback.
     pub fn save(self) -> SavedRequest {
-        let mut fields = Headers::new();
-        self.headers().for_each(|(name, value)| fields.push(name, value));
         SavedRequest {
             method: self.method,
             target: self.target.into(),
             authority: self.authority.into(),
             version: self.version,
-            fields,
+            fields: Headers::from_parsed(self.fields),
             body: self.body,
             endpoint: Rc::clone(self.endpoint),
             link: Rc::clone(self.link),

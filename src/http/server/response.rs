@@ -1,12 +1,14 @@
 //! The answer to a request.
 
 use std::fmt::Display;
+use std::io;
 use std::rc::{Rc, Weak};
 
 use http::StatusCode;
 
 use crate::http::{Body, Headers};
 use crate::reactor::{Loop, later};
+use crate::stream::{self, Writer};
 
 /// A connection, as far as a response needs it.
 pub(super) trait Exchange {
@@ -76,9 +78,9 @@ impl Response {
         self
     }
 
-    /// Sets headers that many responses have in common, without copying them.
-    pub fn common_headers(mut self, headers: Rc<Headers>) -> Self {
-        self.common = Some(headers);
+    /// Sets headers that many responses have in common, without copying them. It replaces any earlier ones.
+    pub fn common_headers(mut self, headers: impl Into<Option<Rc<Headers>>>) -> Self {
+        self.common = headers.into();
         self
     }
 
@@ -105,6 +107,37 @@ impl Response {
     /// As [`send_status`](Self::send_status), and says why.
     pub fn send_error(self, lp: &mut Loop, status: StatusCode, cause: impl Display) {
         self.plain_text(status).send(lp, format!("{status}: {cause}\n"));
+    }
+
+    /// Answers for a failure to read the request: 400, 408, 413 or 415 with the error's text. Any other
+    /// error is logged, and the client gets a bare 500.
+    pub fn send_failure(self, lp: &mut Loop, error: &io::Error) {
+        let status = match error.kind() {
+            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => StatusCode::BAD_REQUEST,
+            io::ErrorKind::TimedOut => StatusCode::REQUEST_TIMEOUT,
+            io::ErrorKind::FileTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            io::ErrorKind::Unsupported => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            _ => {
+                tracing::error!("a request failed: {error}");
+                return self.send_status(lp, StatusCode::INTERNAL_SERVER_ERROR);
+            }
+        };
+        self.send_error(lp, status, error);
+    }
+
+    /// Sends `value` as JSON.
+    pub fn send_json(mut self, lp: &mut Loop, value: &impl serde::Serialize) {
+        match serde_json::to_vec(value) {
+            Ok(json) => self.header("Content-Type", "application/json").send(lp, json),
+            Err(error) => self.spoil(error),
+        }
+    }
+
+    /// Sends the head now, and returns a writer for the body.
+    pub fn stream(self, lp: &mut Loop) -> Writer {
+        let (writer, reader) = stream::channel();
+        self.send(lp, reader);
+        writer
     }
 
     fn plain_text(mut self, status: StatusCode) -> Self {

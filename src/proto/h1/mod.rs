@@ -7,6 +7,7 @@
 mod body;
 mod fields;
 mod request;
+mod response;
 mod scan;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ pub use body::{Decoder, Framing};
 pub use fields::with_room;
 use http::StatusCode;
 pub use request::RequestHead;
+pub use response::{ResponseHead, allows_body};
 pub use scan::{HeadLimits, Scan, Scanner};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,10 +8,11 @@ use bytes::Buf;
 use http::{Method, StatusCode};
 
 use super::output::{Answer, Asked};
-use super::{Connection, MAX_BACKLOG_BYTES, Persistence, State, Wait};
+use super::{Connection, Persistence, State, Wait};
 use crate::buf::Input;
+use crate::http::outflow::MAX_BACKLOG_BYTES;
 use crate::http::{Request, Response};
-use crate::proto::h1::{self, Decoder, Framing, RequestHead, Scan, write};
+use crate::proto::h1::{self, Decoder, RequestHead, Scan, write};
 use crate::reactor::Loop;
 use crate::stream::{self, Feed};
 
@@ -124,6 +125,7 @@ impl Connection {
 
     #[inline]
     fn begin(self: &Rc<Self>, lp: &mut Loop, head: RequestHead<'_>) -> Result<(), h1::Error> {
+        self.report_if_sent(lp);
         let RequestHead { method, target, authority, version, fields, framing, persists, expects_continue } =
             head;
         let mut state = self.state.borrow_mut();
@@ -134,19 +136,29 @@ impl Connection {
             state.persistence = Persistence::ClientCloses;
         }
         let mut body = None;
-        if framing != Framing::Length(0) {
-            let decoder = Decoder::new(framing, self.endpoint.server.limits.get().body_bytes)?;
-            let (feed, reader) = stream::feed(framing.length());
-            state.incoming =
-                Some(Box::new(Incoming { decoder, feed, owes_continue: expects_continue, skipped_bytes: 0 }));
-            body = Some(reader);
-        }
+        let admitted = Decoder::new(framing, self.endpoint.server.limits.get().body_bytes).map(|decoder| {
+            if !decoder.is_done() {
+                let (feed, reader) = stream::feed(framing.length());
+                state.incoming = Some(Box::new(Incoming {
+                    decoder,
+                    feed,
+                    owes_continue: expects_continue,
+                    skipped_bytes: 0,
+                }));
+                body = Some(reader);
+            }
+        });
         let response = Response::new(Rc::<Self>::downgrade(self), state.request);
         drop(state);
         let (body, endpoint, link) = (Cell::new(body), &self.endpoint, &self.link);
         let request = Request { method, target, authority, version, fields, body, endpoint, link };
-        endpoint.server.handle(lp, request, response);
-        Ok(())
+        self.trace.set(endpoint.server.trace(lp, link, Some(&request)));
+        match admitted {
+            Ok(()) => endpoint.server.handle(lp, request, response),
+            // The refusal comes before the answer that dropping the response would give.
+            Err(_) => drop(response),
+        }
+        admitted
     }
 
     /// Moves one piece of the body from the input to its reader.
@@ -196,8 +208,10 @@ impl Connection {
             return;
         }
         tracing::debug!("refused a request with {}: {cause}", status.as_u16());
+        self.report_if_sent(lp);
         let mut state = self.state.borrow_mut();
         if state.is_between_requests() {
+            self.trace.set(self.endpoint.server.trace(lp, &self.link, None));
             state.request = state.request.wrapping_add(1);
             state.answer = Answer::Awaited(Asked { head_only: false, version: http::Version::HTTP_11 });
         }

@@ -9,7 +9,7 @@
 mod input;
 mod output;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 
@@ -20,14 +20,12 @@ use output::Answer;
 
 use super::limits::Wait;
 use super::roster::{Member, Place};
-use super::{Endpoint, Life};
+use super::{Endpoint, Trace};
 use crate::buf::Input;
+use crate::http::outflow::MAX_BACKLOG_BYTES;
 use crate::net::{Link, Protocol};
 use crate::proto::h1::Scanner;
 use crate::reactor::Loop;
-
-/// With this much output unsent, no more is made.
-const MAX_BACKLOG_BYTES: usize = 128 << 10;
 
 /// With this much input that has to wait, no more is received.
 const MAX_PENDING_BYTES: usize = 16 << 10;
@@ -38,6 +36,7 @@ pub(super) struct Connection {
     place: Place,
     /// Never borrowed while the handler runs.
     state: RefCell<State>,
+    trace: Cell<Option<Box<Trace>>>,
 }
 
 #[derive(Default)]
@@ -89,6 +88,7 @@ impl Connection {
                 endpoint,
                 link,
                 place,
+                trace: Cell::new(None),
                 state: RefCell::new(State { wait: Some(Wait::Head), ..State::default() }),
             }
         });
@@ -105,13 +105,14 @@ impl Connection {
         if self.link.is_closed() {
             return;
         }
+        self.report_if_sent(lp);
         let mut state = self.state.borrow_mut();
         self.tend_body(&mut state);
         self.continue_answer(lp, &mut state);
         let (idle, unread) = (state.is_between_requests(), !state.pending.is_empty());
         let keep_alive = state.persistence == Persistence::KeepAlive;
         let no_next_request = (state.peer_ended && (!unread || state.starved))
-            || (!unread && self.endpoint.server.life.get() == Life::Closing);
+            || (!unread && self.endpoint.server.closing.get());
         let finished = idle && (!keep_alive || no_next_request);
         let quiet = state.peer_ended || (state.persistence == Persistence::ClientCloses && !unread);
 
@@ -140,6 +141,25 @@ impl Connection {
         }
     }
 
+    #[inline]
+    fn update_trace(&self, update: impl FnOnce(&mut Trace)) {
+        if let Some(mut trace) = self.trace.take() {
+            update(&mut trace);
+            self.trace.set(Some(trace));
+        }
+    }
+
+    /// A large answer counts as sent only when most of it has left, since the client may yet go.
+    #[inline]
+    fn report_if_sent(&self, lp: &mut Loop) {
+        let Some(trace) = self.trace.take() else { return };
+        if matches!(self.state.borrow().answer, Answer::Complete) && self.link.backlog() < MAX_BACKLOG_BYTES {
+            self.endpoint.server.report(lp, trace);
+        } else {
+            self.trace.set(Some(trace));
+        }
+    }
+
     fn next_wait(&self, state: &State) -> Wait {
         match (&state.answer, &state.incoming) {
             _ if state.persistence == Persistence::Lingering => Wait::Linger,
@@ -160,6 +180,10 @@ impl Connection {
     }
 
     fn release(&self, lp: &mut Loop, cause: io::Error) {
+        if let Some(mut trace) = self.trace.take() {
+            trace.body_bytes = trace.body_bytes.saturating_sub(self.link.backlog() as u64);
+            self.endpoint.server.report(lp, trace);
+        }
         self.endpoint.server.leave(lp, self.place);
         if let Some(body) = self.state.take().incoming {
             body.fail(cause);

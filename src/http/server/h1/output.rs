@@ -3,17 +3,18 @@
 use std::io;
 use std::rc::Rc;
 
-use http::{StatusCode, Version};
+use http::Version;
 
-use super::{Connection, Life, MAX_BACKLOG_BYTES, Member, Persistence, State, Wait};
+use super::{Connection, Member, Persistence, State, Wait};
 use crate::fs::{Contents, Progress};
 use crate::http::Body;
+use crate::http::outflow::Outflow;
 use crate::http::server::response::{Exchange, Head};
-use crate::proto::h1::Framing;
-use crate::proto::h1::write::{self, Encoder};
+use crate::proto::h1::{self, Framing, write};
+
 use crate::proto::headers::write_field;
 use crate::reactor::Loop;
-use crate::stream::{Pulled, Reader};
+use crate::stream::Pulled;
 
 /// How far the answer to the current request has come.
 #[derive(Default)]
@@ -22,7 +23,7 @@ pub(super) enum Answer {
     #[default]
     Complete,
     Awaited(Asked),
-    Stream(Box<Streaming>),
+    Stream(Box<Outflow>),
     /// What is left to send; `None` while a job is sending it.
     File(Option<Box<Contents>>),
 }
@@ -31,12 +32,6 @@ pub(super) enum Answer {
 pub(super) struct Asked {
     pub head_only: bool,
     pub version: Version,
-}
-
-pub(super) struct Streaming {
-    reader: Reader,
-    encoder: Encoder,
-    pulling: bool,
 }
 
 impl Answer {
@@ -53,7 +48,7 @@ impl Exchange for Connection {
             return;
         }
         let framing = match head.length {
-            _ if matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) => None,
+            _ if !h1::allows_body(head.status) => None,
             Some(length) => Some(Framing::Length(length)),
             None if asked.version == Version::HTTP_11 => Some(Framing::Chunked),
             None => Some(Framing::UntilClose),
@@ -62,15 +57,15 @@ impl Exchange for Connection {
             state.persistence = Persistence::WeClose;
         }
         self.write_head(lp, head, framing, asked.version, state.persistence);
+        self.update_trace(|trace| trace.status = head.status.as_u16());
         state.answer = match (framing.filter(|_| !asked.head_only), body) {
             (Some(_), Body::Bytes(bytes)) => {
                 self.link.output().push(&bytes);
+                self.update_trace(|trace| trace.body_bytes = bytes.len() as u64);
                 Answer::Complete
             }
             (Some(_), Body::File(contents)) if !contents.is_empty() => Answer::File(Some(Box::new(contents))),
-            (Some(framing), Body::Stream(reader)) => {
-                Answer::Stream(Box::new(Streaming { reader, encoder: Encoder(framing), pulling: false }))
-            }
+            (Some(framing), Body::Stream(reader)) => Answer::Stream(Outflow::new(reader, framing)),
             _ => Answer::Complete,
         };
         let (reading, unread) = (state.reading, !state.pending.is_empty());
@@ -95,7 +90,7 @@ impl Connection {
             }
             wanted || incoming.can_be_skipped()
         });
-        in_step && self.endpoint.server.life.get() == Life::Open
+        in_step && !self.endpoint.retired.get()
     }
 
     #[inline]
@@ -137,13 +132,7 @@ impl Connection {
             state.persistence = Persistence::WeClose;
         }
         match &mut state.answer {
-            Answer::Stream(stream) if !stream.pulling && self.link.backlog() < MAX_BACKLOG_BYTES => {
-                stream.pulling = true;
-                let this = Rc::downgrade(self);
-                stream
-                    .reader
-                    .pull(lp, move |lp, pulled| _ = this.upgrade().map(|this| this.pulled(lp, pulled)));
-            }
+            Answer::Stream(outflow) => outflow.pull(lp, &self.link, Rc::downgrade(self), Self::pulled),
             Answer::File(rest) if self.link.is_drained() => {
                 if let Some(contents) = rest.take() {
                     let (socket, this) = (self.link.socket().clone(), Rc::clone(self));
@@ -156,24 +145,23 @@ impl Connection {
 
     fn pulled(self: Rc<Self>, lp: &mut Loop, pulled: Pulled) {
         let mut state = self.state.borrow_mut();
-        let Answer::Stream(stream) = &mut state.answer else { return };
-        stream.pulling = false;
-        let complete = pulled.and_then(|chunk| match chunk {
-            Some(chunk) => stream.encoder.data(&mut self.link.output(), &chunk).map(|()| false),
-            None => stream.encoder.end(&mut self.link.output()).map(|()| true),
-        });
-        if let Ok(true) = complete {
-            state.answer = Answer::Complete;
+        let Answer::Stream(outflow) = &mut state.answer else { return };
+        let written = outflow.write(&self.link, pulled);
+        match written {
+            Ok(Some(count)) => self.update_trace(|trace| trace.body_bytes += count as u64),
+            Ok(None) => state.answer = Answer::Complete,
+            Err(_) => {}
         }
         drop(state);
-        self.go_on(lp, complete.map(drop));
+        self.go_on(lp, written.map(drop));
     }
 
     fn file_sent(self: Rc<Self>, lp: &mut Loop, progress: io::Result<Progress>) {
         if self.link.is_closed() {
             return;
         }
-        let outcome = progress.map(|Progress { rest, socket_full, .. }| {
+        let outcome = progress.map(|Progress { sent, rest, socket_full }| {
+            self.update_trace(|trace| trace.body_bytes += sent);
             let mut state = self.state.borrow_mut();
             state.restart(Wait::Response);
             state.answer = rest.map_or(Answer::Complete, |rest| Answer::File(Some(Box::new(rest))));

@@ -1,0 +1,155 @@
+//! Changes to a file or a directory, as events.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::panic::Location;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, InotifyEvent};
+
+use super::paths;
+use crate::reactor::{Loop, OpId, Site};
+use crate::sys::{Fd, Op, Readiness};
+
+/// What a [`watch`] reports.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Change {
+    /// The watch is set, and every change from now on is reported.
+    Ready,
+    /// Made, or renamed to this name.
+    Created(PathBuf),
+    /// Written to, or given other times or permissions.
+    Modified(PathBuf),
+    /// Removed, or renamed to another name.
+    Removed(PathBuf),
+    /// Changes came faster than they were taken, and some are lost.
+    Overflowed,
+}
+
+/// Reports changes to a file, or to what is directly in a directory, until cancelled or until an error.
+///
+/// A file is watched by its name, so the watch outlives its being replaced, as editors do. Each watch
+/// counts against `fs.inotify.max_user_instances`; for many files, watch their directory.
+#[track_caller]
+pub fn watch(
+    lp: &mut Loop,
+    path: impl AsRef<Path>,
+    on_change: impl FnMut(&mut Loop, io::Result<Change>) + 'static,
+) -> OpId {
+    let (on_change, site) = (RefCell::new(Box::new(on_change) as _), Location::caller());
+    let watch = Rc::new(Watch { on_change, site, id: Cell::new(None), poll: Cell::new(None) });
+    let cancelled = Rc::clone(&watch);
+    let id = lp.cancellable(move |lp| cancelled.end(lp));
+    watch.id.set(Some(id));
+    paths::offload(lp, "watch", path.as_ref(), Target::new, |lp, target| match target {
+        Ok(target) => {
+            watch.report(lp, Ok(Change::Ready));
+            watch.wait(lp, target);
+        }
+        Err(error) => watch.report(lp, Err(error)),
+    });
+    id
+}
+
+type OnChange = Box<dyn FnMut(&mut Loop, io::Result<Change>)>;
+
+struct Watch {
+    on_change: RefCell<OnChange>,
+    site: Site,
+    /// `None` once it has ended.
+    id: Cell<Option<OpId>>,
+    poll: Cell<Option<OpId>>,
+}
+
+impl Watch {
+    fn wait(self: Rc<Self>, lp: &mut Loop, target: Target) {
+        if self.id.get().is_none() {
+            return;
+        }
+        let (poll, this) =
+            (Op::Poll { fd: target.fd.clone(), until: Readiness::Readable, repeat: false }, Rc::clone(&self));
+        self.poll.set(Some(lp.start(poll, move |lp, _| {
+            let events = target.inotify.as_ref().and_then(|inotify| inotify.read_events().ok());
+            events
+                .into_iter()
+                .flatten()
+                .filter_map(|event| target.interpret(event))
+                .for_each(|change| this.report(lp, change));
+            this.wait(lp, target);
+        })));
+    }
+
+    fn report(&self, lp: &mut Loop, change: io::Result<Change>) {
+        if self.id.get().is_some_and(|id| lp.is_pending(id)) {
+            if change.is_err() {
+                self.end(lp);
+            }
+            lp.blame(self.site);
+            lp.shield(|lp| self.on_change.borrow_mut()(lp, change));
+        }
+    }
+
+    fn end(&self, lp: &mut Loop) {
+        self.id.take().inspect(|&id| lp.settle(id));
+        self.poll.take().map(|poll| lp.cancel(poll));
+    }
+}
+
+struct Target {
+    inotify: Option<Inotify>,
+    /// The same instance, to poll.
+    fd: Fd,
+    directory: PathBuf,
+    only: Option<OsString>,
+}
+
+impl Target {
+    #[expect(clippy::disallowed_methods, reason = "runs off the loop")]
+    fn new(path: &Path) -> io::Result<Self> {
+        let only = path.file_name().filter(|_| !path.is_dir()).map(Into::into);
+        let directory = path.parent().filter(|_| only.is_some()).unwrap_or(path).to_owned();
+        std::fs::metadata(path)?;
+        let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
+        let flags = Flags::IN_CREATE
+            | Flags::IN_DELETE
+            | Flags::IN_MOVE
+            | Flags::IN_MODIFY
+            | Flags::IN_ATTRIB
+            | Flags::IN_MOVE_SELF;
+        inotify.add_watch(&directory.join("."), flags)?;
+        Ok(Self {
+            fd: Fd::file(inotify.as_fd().try_clone_to_owned()?),
+            inotify: Some(inotify),
+            directory,
+            only,
+        })
+    }
+
+    fn interpret(&self, event: InotifyEvent) -> Option<io::Result<Change>> {
+        if event.mask.contains(Flags::IN_Q_OVERFLOW) {
+            return Some(Ok(Change::Overflowed));
+        } else if event.mask.intersects(Flags::IN_IGNORED | Flags::IN_MOVE_SELF) {
+            let gone = io::Error::new(io::ErrorKind::NotFound, "it was moved or removed");
+            return Some(Err(super::failed("go on watching", &self.directory, gone)));
+        }
+        let path = self
+            .directory
+            .join(event.name.filter(|name| self.only.as_ref().is_none_or(|only| only == name))?);
+        Some(Ok(match event.mask {
+            mask if mask.intersects(Flags::IN_CREATE | Flags::IN_MOVED_TO) => Change::Created(path),
+            mask if mask.intersects(Flags::IN_DELETE | Flags::IN_MOVED_FROM) => Change::Removed(path),
+            _ => Change::Modified(path),
+        }))
+    }
+}
+
+impl Drop for Target {
+    /// Closing an instance waits for the kernel to free its watches.
+    fn drop(&mut self) {
+        self.inotify.take().map(|inotify| Fd::file(OwnedFd::from(inotify)));
+    }
+}

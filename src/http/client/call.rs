@@ -1,0 +1,215 @@
+//! One request, from its start to the end of its response, through retries and redirects.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
+
+use super::connection::Connection;
+use super::{ClientResponse, Message, Pool, Settings};
+use crate::error::{cancelled, context, duplicate, timed_out};
+use crate::http::{Body, Headers, Method, StatusCode};
+use crate::net;
+use crate::reactor::{Loop, OpId, Stored, TimerId};
+use crate::stream::Reader;
+
+pub(super) struct Call {
+    pool: Rc<Pool>,
+    message: RefCell<Message>,
+    settings: Settings,
+    started: Instant,
+    /// Taken when a response or an error is handed over.
+    done: Cell<Option<Stored<io::Result<ClientResponse>>>>,
+    redirects: Cell<u32>,
+    /// The body was a stream, and has been given to a connection.
+    spent: Cell<bool>,
+    stage: RefCell<Stage>,
+    id: Cell<Option<OpId>>,
+    timer: Cell<Option<TimerId>>,
+}
+
+enum Stage {
+    Connecting(OpId),
+    Exchanging(Weak<Connection>),
+    Over,
+}
+
+impl Call {
+    pub fn start(
+        lp: &mut Loop,
+        pool: Rc<Pool>,
+        message: Message,
+        settings: Settings,
+        done: Stored<io::Result<ClientResponse>>,
+    ) -> OpId {
+        let (redirects, spent, id, timer) = Default::default();
+        let (message, done, stage) =
+            (RefCell::new(message), Cell::new(Some(done)), RefCell::new(Stage::Over));
+        let call = Rc::new(Self {
+            pool,
+            message,
+            settings,
+            started: Instant::now(),
+            done,
+            redirects,
+            spent,
+            stage,
+            id,
+            timer,
+        });
+        let on_cancel = Rc::clone(&call);
+        let id = lp.cancellable(move |lp| on_cancel.give_up(lp, cancelled()));
+        call.id.set(Some(id));
+        call.check_time_in(lp, settings.idle_timeout);
+        call.attempt(lp, true);
+        id
+    }
+
+    fn attempt(self: &Rc<Self>, lp: &mut Loop, may_reuse: bool) {
+        let message = self.message.borrow();
+        let endpoint = message.url.endpoint();
+        if let Some(connection) = may_reuse.then(|| self.pool.take(&endpoint)).flatten() {
+            drop(endpoint);
+            drop(message);
+            return self.exchange(lp, &connection);
+        }
+        let this = Rc::clone(self);
+        let connecting =
+            net::connect(lp, &endpoint, self.settings.idle_timeout, move |lp, stream| match stream {
+                _ if this.id.get().is_none() => {}
+                Ok(stream) => {
+                    let connection = Connection::open(lp, stream);
+                    this.exchange(lp, &connection);
+                }
+                Err(error) => this.fail(lp, error),
+            });
+        self.stage.replace(Stage::Connecting(connecting));
+    }
+
+    fn exchange(self: &Rc<Self>, lp: &mut Loop, connection: &Rc<Connection>) {
+        self.stage.replace(Stage::Exchanging(Rc::downgrade(connection)));
+        let mut message = self.message.borrow_mut();
+        let body = match &message.body {
+            Body::Empty => Body::Empty,
+            Body::Bytes(bytes) => bytes.clone().into(),
+            Body::File(contents) => contents.clone().into(),
+            Body::Stream(_) => {
+                self.spent.set(true);
+                std::mem::take(&mut message.body)
+            }
+        };
+        connection.begin(lp, Rc::clone(self), &message, body);
+    }
+
+    /// One timer serves both limits, and is moved only when it fires.
+    fn check_time_in(self: &Rc<Self>, lp: &mut Loop, idle: Duration) {
+        let left = self.settings.timeout.map_or(idle, |total| total.saturating_sub(self.started.elapsed()));
+        let this = Rc::clone(self);
+        self.timer.set(Some(lp.set_timeout(left.min(idle), move |lp| {
+            let Settings { timeout, idle_timeout, .. } = this.settings;
+            let quiet = this.connection().map_or(Duration::ZERO, |connection| connection.silence(lp));
+            match timeout
+                .filter(|&total| this.started.elapsed() >= total)
+                .or((quiet >= idle_timeout).then_some(idle_timeout))
+            {
+                Some(limit) => this.give_up(lp, timed_out(limit)),
+                None => this.check_time_in(lp, idle_timeout - quiet),
+            }
+        })));
+    }
+
+    fn connection(&self) -> Option<Rc<Connection>> {
+        if let Stage::Exchanging(connection) = &*self.stage.borrow() { connection.upgrade() } else { None }
+    }
+
+    fn give_up(&self, lp: &mut Loop, error: io::Error) {
+        match self.stage.replace(Stage::Over) {
+            Stage::Connecting(connecting) => _ = lp.cancel(connecting),
+            Stage::Exchanging(connection) => {
+                _ = connection.upgrade().map(|it| it.interrupt(lp, duplicate(&error)))
+            }
+            Stage::Over => {}
+        }
+        self.fail(lp, error);
+    }
+
+    fn fail(&self, lp: &mut Loop, error: io::Error) {
+        self.end(lp);
+        if let Some(done) = self.done.take() {
+            let message = self.message.borrow();
+            done.call_soon(lp, Err(context(error, format_args!("{} {}", message.method, message.url.text))));
+        }
+    }
+
+    pub fn end(&self, lp: &mut Loop) {
+        self.stage.replace(Stage::Over);
+        self.id.take().inspect(|&id| lp.settle(id));
+        self.timer.take().map(|timer| lp.clear_timer(timer));
+    }
+
+    /// The response is complete, and its connection can take another request.
+    pub fn release(&self, lp: &mut Loop, connection: &Rc<Connection>) {
+        self.pool.put(lp, &self.message.borrow().url.endpoint(), connection);
+    }
+
+    /// The connection failed. `stale` if it was a kept one and gave no byte, so the server may just have
+    /// closed it: then a request that is safe to repeat is sent again.
+    pub fn broke(self: &Rc<Self>, lp: &mut Loop, error: io::Error, stale: bool) {
+        if stale && !self.spent.get() && self.message.borrow().method.is_idempotent() {
+            self.attempt(lp, false);
+        } else {
+            self.fail(lp, error);
+        }
+    }
+
+    /// Where a response sends us, if it is a redirect that is to be followed.
+    pub fn location<'a>(&self, status: StatusCode, headers: &'a Headers) -> Option<&'a [u8]> {
+        let follows = matches!(status.as_u16(), 301 | 302 | 303 | 307 | 308) && self.settings.redirects > 0;
+        follows
+            .then(|| headers.get("Location"))
+            .flatten()
+            .filter(|_| !self.spent.get() || self.becomes_get(status))
+    }
+
+    /// As browsers do.
+    fn becomes_get(&self, status: StatusCode) -> bool {
+        let method = &self.message.borrow().method;
+        matches!((status.as_u16(), method), (301 | 302, &Method::POST))
+            || (status == StatusCode::SEE_OTHER && method != Method::HEAD)
+    }
+
+    pub fn redirect(self: &Rc<Self>, lp: &mut Loop, status: StatusCode, location: &[u8]) {
+        let next = self.message.borrow().url.join(location);
+        let url = match next {
+            _ if self.redirects.get() == self.settings.redirects => {
+                return self
+                    .fail(lp, io::Error::other(format!("more than {} redirects", self.settings.redirects)));
+            }
+            Ok(url) => url,
+            Err(error) => return self.fail(lp, error),
+        };
+        self.redirects.update(|count| count + 1);
+        let becomes_get = self.becomes_get(status);
+        let mut message = self.message.borrow_mut();
+        if becomes_get {
+            (message.method, message.body) = (Method::GET, Body::Empty);
+            ["Content-Type", "Content-Encoding"].into_iter().for_each(|name| message.headers.remove(name));
+            self.spent.set(false);
+        }
+        if url.endpoint() != message.url.endpoint() {
+            ["Authorization", "Proxy-Authorization", "Cookie", "Host"]
+                .into_iter()
+                .for_each(|name| message.headers.remove(name));
+        }
+        message.url = url;
+        drop(message);
+        self.attempt(lp, true);
+    }
+
+    pub fn deliver(&self, lp: &mut Loop, status: StatusCode, headers: Headers, body: Reader) {
+        let url = Rc::clone(&self.message.borrow().url.text);
+        if let Some(done) = self.done.take() {
+            done.call_soon(lp, Ok(ClientResponse { status, headers, body, url }));
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! The HTTP client.
+//!
+//! A [`ClientRequest`] becomes a `Call`, which lasts through its retries and redirects. For each of
+//! those it borrows a `Connection` from the `Pool`.
+
+mod call;
+mod connection;
+mod pool;
+mod url;
+
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use call::Call;
+use pool::Pool;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use url::Url;
+
+use super::{Body, Headers, Method, StatusCode, decode};
+use crate::error::context;
+use crate::reactor::{Callback, Loop, OpId, Stored};
+use crate::stream::Reader;
+
+/// What the `fetch` methods read at most, unless [`ClientRequest::max_body`] says otherwise.
+const DEFAULT_MAX_BODY_BYTES: usize = 64 << 20;
+
+/// Makes HTTP/1.1 requests, and keeps their connections for the next. Clones share those.
+///
+/// An idle connection is closed after 4 s, and does not keep the loop alive.
+#[derive(Clone, Default)]
+pub struct Client {
+    pool: Rc<Pool>,
+}
+
+impl Client {
+    /// A client with no connections yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Begins a request to an `http://` URL. A mistake in it is reported when it is sent.
+    pub fn request(&self, method: Method, url: impl AsRef<str>) -> ClientRequest {
+        let message = Url::parse(url.as_ref()).map(|url| Message {
+            method,
+            url,
+            headers: Headers::new(),
+            body: Body::Empty,
+        });
+        let settings = Settings { timeout: None, idle_timeout: Duration::from_secs(60), redirects: 10 };
+        ClientRequest { pool: Rc::clone(&self.pool), message, settings, max_body: DEFAULT_MAX_BODY_BYTES }
+    }
+
+    /// Begins a GET request.
+    pub fn get(&self, url: impl AsRef<str>) -> ClientRequest {
+        self.request(Method::GET, url)
+    }
+
+    /// Begins a POST request.
+    pub fn post(&self, url: impl AsRef<str>) -> ClientRequest {
+        self.request(Method::POST, url)
+    }
+
+    /// Begins a PUT request.
+    pub fn put(&self, url: impl AsRef<str>) -> ClientRequest {
+        self.request(Method::PUT, url)
+    }
+}
+
+struct Message {
+    method: Method,
+    url: Url,
+    headers: Headers,
+    body: Body,
+}
+
+#[derive(Clone, Copy)]
+struct Settings {
+    timeout: Option<Duration>,
+    idle_timeout: Duration,
+    redirects: u32,
+}
+
+/// A request that is being put together.
+#[must_use = "a request does nothing until it is sent"]
+pub struct ClientRequest {
+    pool: Rc<Pool>,
+    message: io::Result<Message>,
+    settings: Settings,
+    max_body: usize,
+}
+
+impl ClientRequest {
+    fn change(mut self, change: impl FnOnce(&mut Message) -> io::Result<()>) -> Self {
+        self.message = self.message.and_then(|mut message| change(&mut message).map(|()| message));
+        self
+    }
+
+    /// Adds a header, if [`Headers::append`] takes it.
+    pub fn header(self, name: &str, value: impl AsRef<[u8]>) -> Self {
+        self.change(|message| {
+            message
+                .headers
+                .append(name, value)
+                .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
+        })
+    }
+
+    /// Sets the body. One that is a stream cannot be sent twice, so it is not retried or redirected.
+    pub fn body(mut self, body: impl Into<Body>) -> Self {
+        if let Ok(message) = &mut self.message {
+            message.body = body.into();
+        }
+        self
+    }
+
+    /// Sets the body to `value` as JSON.
+    pub fn json(self, value: &impl Serialize) -> Self {
+        let encode = |message: &mut Message| {
+            serde_json::to_vec(value).map(|json| message.body = json.into()).map_err(Into::into)
+        };
+        self.change(encode).header("Content-Type", "application/json")
+    }
+
+    /// Limits the whole exchange, the response's body included. There is no such limit by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = Some(timeout);
+        self
+    }
+
+    /// Limits how long the server may keep us waiting without any progress: 60 s by default.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.idle_timeout = timeout;
+        self
+    }
+
+    /// How many redirects to follow before that is an error: 10 by default. With 0, a redirect is the
+    /// response. Credentials and cookies are not passed on to another host.
+    pub fn redirects(mut self, limit: u32) -> Self {
+        self.settings.redirects = limit;
+        self
+    }
+
+    /// Limits the body that the `fetch` methods read: 64 MiB by default.
+    pub fn max_body(mut self, bytes: usize) -> Self {
+        self.max_body = bytes;
+        self
+    }
+
+    /// Sends the request, and calls `done` when the response's head has come, whatever its status.
+    ///
+    /// Cancelling works until the end of the body, and so does dropping the body.
+    #[track_caller]
+    pub fn send(self, lp: &mut Loop, done: impl Callback<io::Result<ClientResponse>>) -> OpId {
+        match self.message {
+            Ok(message) => Call::start(lp, self.pool, message, self.settings, Stored::new(done)),
+            Err(error) => lp.fail(error, done),
+        }
+    }
+
+    /// Sends the request and reads the whole body. A status other than 2xx is an error.
+    #[track_caller]
+    pub fn fetch(self, lp: &mut Loop, done: impl Callback<io::Result<Bytes>>) -> OpId {
+        let (limit, done) = (self.max_body, Stored::new(done));
+        self.fetch_with(lp, done, move |lp, body, done| _ = body.collect(lp, limit, done))
+    }
+
+    /// As [`fetch`](Self::fetch), for a body that is UTF-8.
+    #[track_caller]
+    pub fn fetch_text(self, lp: &mut Loop, done: impl Callback<io::Result<String>>) -> OpId {
+        let (limit, done) = (self.max_body, Stored::new(done));
+        self.fetch_with(lp, done, move |lp, body, done| decode::read(lp, body, limit, decode::text, done))
+    }
+
+    /// As [`fetch`](Self::fetch), for a body that is JSON.
+    #[track_caller]
+    pub fn fetch_json<T: DeserializeOwned + Send + 'static>(
+        self,
+        lp: &mut Loop,
+        done: impl Callback<io::Result<T>>,
+    ) -> OpId {
+        let (limit, done) = (self.max_body, Stored::new(done));
+        self.fetch_with(lp, done, move |lp, body, done| decode::read(lp, body, limit, decode::json, done))
+    }
+
+    fn fetch_with<T>(
+        self,
+        lp: &mut Loop,
+        done: Stored<io::Result<T>>,
+        read: impl FnOnce(&mut Loop, Reader, crate::Done<io::Result<T>>) + 'static,
+    ) -> OpId {
+        self.send(lp, |lp, response| match response {
+            Ok(ClientResponse { status, body, url, .. }) if status.is_success() => {
+                read(
+                    lp,
+                    body,
+                    Box::new(move |lp, value| {
+                        done.call(
+                            lp,
+                            value.map_err(|error| context(error, format_args!("cannot read {url}"))),
+                        )
+                    }),
+                );
+            }
+            Ok(ClientResponse { status, url, .. }) => {
+                done.call(lp, Err(io::Error::other(format!("{url} answered {status}"))))
+            }
+            Err(error) => done.call(lp, Err(error)),
+        })
+    }
+}
+
+/// A response whose head has come.
+#[non_exhaustive]
+pub struct ClientResponse {
+    /// The status.
+    pub status: StatusCode,
+    /// The header fields, as they came.
+    pub headers: Headers,
+    /// The body. One that is cut short ends in an error.
+    pub body: Reader,
+    /// Where the response came from, after any redirects.
+    pub url: Rc<str>,
+}
