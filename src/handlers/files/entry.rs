@@ -31,6 +31,7 @@ pub(super) struct Key {
     pub path: Box<[u8]>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would be one more cache miss on every hit")]
 pub(super) enum Found {
     File(Form),
     /// The path lacks its final slash.

@@ -20,7 +20,7 @@ use super::disk::{Kind, Place, Stamp, Stop, Walk};
 use super::lanes::Work;
 use super::locate::{Locator, relative};
 use super::{Call, Inner, fail};
-use crate::proto::path::encode;
+use crate::proto::path::PLAIN;
 use crate::reactor::Loop;
 
 const PAGE_ENTRIES: usize = 2000;
@@ -239,7 +239,11 @@ impl Row {
         const YEAR_9999: std::time::Duration = std::time::Duration::from_secs(253_402_300_799);
         Self {
             name: item.name.to_string_lossy().into_owned(),
-            href: format!("{}{}", encode(item.name.as_bytes()), if item.is_directory { "/" } else { "" }),
+            href: format!(
+                "{}{}",
+                percent_encoding::percent_encode(item.name.as_bytes(), PLAIN),
+                if item.is_directory { "/" } else { "" }
+            ),
             kind: if item.is_directory { "directory" } else { "file" },
             size: (!item.is_directory).then_some(size),
             modified: humantime::format_rfc3339_seconds(modified.min(SystemTime::UNIX_EPOCH + YEAR_9999))

@@ -38,6 +38,7 @@ pub(super) struct Loaded {
 
 impl Order {
     pub fn load(&self, mounts: &Mounts, passage: &Passage) -> Result<Loaded, Stop> {
+        self.cache.loads.fetch_add(1, Relaxed);
         let previous = self.cache.store.get(&self.key);
         if let Some(loaded) = previous.as_ref().and_then(|entry| self.reuse(entry, mounts, passage)) {
             return Ok(loaded);

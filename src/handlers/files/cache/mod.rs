@@ -25,6 +25,7 @@ pub(super) struct Shared {
     pub store: Store,
     pub watcher: Arc<Watcher>,
     pub compressors: Permits,
+    pub loads: AtomicU64,
     mount_table: MountTable,
     first_mounts: Arc<Mounts>,
     hasher: foldhash::quality::RandomState,
@@ -59,11 +60,17 @@ impl Cache {
             store: Store::new(bytes.max(1 << 20)),
             watcher: Arc::new(Watcher::new()),
             compressors: Permits { free: Mutex::new((cores / 2).max(1)), freed: Condvar::new() },
+            loads: AtomicU64::new(0),
             first_mounts: mount_table.current(|| ()),
             mount_table,
             hasher: Default::default(),
             warned: Mutex::default(),
         })))
+    }
+
+    /// How many look-ups could not be answered from memory.
+    pub fn loads(&self) -> u64 {
+        self.0.loads.load(std::sync::atomic::Ordering::Relaxed)
     }
 
     /// How many bytes it holds.

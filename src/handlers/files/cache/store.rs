@@ -240,7 +240,7 @@ impl Locked<'_> {
     fn victim(&mut self, rival: f32) -> Option<u64> {
         let Inner { records, classes, .. } = &mut *self.inner;
         let now = Instant::now();
-        let sample = classes.iter().filter_map(|members| fastrand::choice(members)).filter_map(|hash| {
+        let sample = classes.iter().filter_map(fastrand::choice).filter_map(|hash| {
             let record = records.get_mut(hash)?;
             let halvings = (now - record.aged).as_secs() / HALF_LIFE_SECONDS;
             let mut uses = record.entry.uses.load(Relaxed);

@@ -1,0 +1,92 @@
+//! Events from `tracing`, written by a thread of their own to standard error or to the journal.
+
+use std::io::{self, Write};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{LazyLock, OnceLock};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::ArrayQueue;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Registry, reload};
+
+use super::journal::{self, Journal};
+use crate::config::Level;
+
+const MAX_QUEUED: usize = 1024;
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+static QUEUE: LazyLock<ArrayQueue<Vec<u8>>> = LazyLock::new(|| ArrayQueue::new(MAX_QUEUED));
+static UNWRITTEN: AtomicUsize = AtomicUsize::new(0);
+static DROPPED: AtomicU64 = AtomicU64::new(0);
+static WRITER: OnceLock<Thread> = OnceLock::new();
+static LEVEL: OnceLock<reload::Handle<LevelFilter, Registry>> = OnceLock::new();
+
+/// Takes one whole event in each write.
+pub(super) struct Queue;
+
+impl Write for Queue {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        UNWRITTEN.fetch_add(1, SeqCst);
+        if QUEUE.push(event.into()).is_err() {
+            UNWRITTEN.fetch_sub(1, SeqCst);
+            DROPPED.fetch_add(1, SeqCst);
+        }
+        WRITER.get().map(Thread::unpark);
+        Ok(event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn start(level: Level) -> io::Result<()> {
+    let socket = journal::connect();
+    let (filter, handle) = reload::Layer::new(level.0);
+    let text = socket
+        .is_none()
+        .then(|| tracing_subscriber::fmt::layer().with_ansi(false).with_target(false).with_writer(|| Queue));
+    tracing_subscriber::registry().with(filter).with(text).with(socket.as_ref().map(|_| Journal)).init();
+    LEVEL.get_or_init(|| handle);
+    let writer = thread::Builder::new().name("log".into()).spawn(move || {
+        write_events(|event| {
+            socket
+                .as_ref()
+                .map_or_else(|| io::stderr().write_all(event), |socket| socket.send(event).map(drop))
+        });
+    })?;
+    WRITER.get_or_init(|| writer.thread().clone());
+    // The default hook writes to standard error on the thread that panicked.
+    std::panic::set_hook(Box::new(|panic| tracing::error!("{}", panic.to_string().replace('\n', " "))));
+    Ok(())
+}
+
+pub fn set_level(level: Level) {
+    LEVEL.get().map(|handle| handle.reload(level.0));
+}
+
+fn write_events(write: impl Fn(&[u8]) -> io::Result<()>) {
+    loop {
+        while let Some(event) = QUEUE.pop() {
+            // There is nowhere to report that the log itself fails.
+            let _ = write(&event);
+            UNWRITTEN.fetch_sub(1, SeqCst);
+        }
+        match DROPPED.swap(0, SeqCst) {
+            0 => thread::park(),
+            dropped => tracing::warn!(dropped, "events came faster than they could be written"),
+        }
+    }
+}
+
+/// Waits for the queued events to be written, but not for a log that is stuck.
+#[expect(clippy::disallowed_methods, reason = "the loops have ended")]
+pub fn flush() {
+    let began = Instant::now();
+    while UNWRITTEN.load(SeqCst) > 0 && began.elapsed() < FLUSH_TIME {
+        thread::sleep(Duration::from_millis(1));
+    }
+}

@@ -1,0 +1,349 @@
+//! A config that has been checked against itself and the disk, in the form that workers run.
+//!
+//! Making one blocks and changes nothing, so a reload can fail here with no harm done.
+
+use std::collections::HashMap;
+use std::io;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{AccessFlags, eaccess};
+use ringloop::handlers::auth::Realm;
+use ringloop::handlers::files::{Directory, Options};
+use ringloop::http::{self, CleanPath, Headers, IpNet};
+use ringloop::net::Address;
+
+use crate::config::{self, At, Host, LogFormat, LogTarget, Source};
+
+pub struct Plan {
+    pub workers: NonZeroUsize,
+    pub cache_bytes: usize,
+    pub limits: config::Limits,
+    pub http_limits: http::Limits,
+    pub access_log: Option<(LogTarget, LogFormat)>,
+    pub log_level: config::Level,
+    pub metrics: Option<Address>,
+    pub trusted_proxies: Vec<IpNet>,
+    pub sites: Vec<Site>,
+    pub ports: Vec<Port>,
+    /// For the next plan to take over, with what is cached of them.
+    directories: HashMap<PathBuf, Vec<(Options, Directory)>>,
+}
+
+/// An address to listen on, and which site each host gets there.
+pub struct Port {
+    pub address: Address,
+    pub proxy_protocol: bool,
+    /// `None` stands for any other host.
+    pub sites: HashMap<Option<Host>, usize>,
+}
+
+pub struct Site {
+    pub name: String,
+    pub headers: Headers,
+    pub routes: Vec<Route>,
+}
+
+pub struct Route {
+    /// Decoded, and without a final slash.
+    pub prefix: Vec<u8>,
+    pub headers: Headers,
+    pub realm: Option<Realm>,
+    pub action: Action,
+}
+
+#[derive(Clone)]
+pub enum Action {
+    Files(Directory),
+    Redirect { target: String, temporary: bool },
+}
+
+/// Headers that differ from file to file.
+const COMPUTED: [&str; 7] = [
+    "Content-Type",
+    "Content-Encoding",
+    "Content-Range",
+    "Accept-Ranges",
+    "ETag",
+    "Last-Modified",
+    "Location",
+];
+
+impl Plan {
+    pub fn new(source: &Source, previous: Option<&Self>) -> io::Result<Self> {
+        let config = &source.config;
+        if config.site.is_empty() {
+            return Err(io::Error::other(format!(
+                "{} has no [[site]], so there is nothing to serve",
+                source.name()
+            )));
+        }
+        let mut planner = Planner { source, previous, directories: HashMap::new() };
+        let sites = config
+            .site
+            .iter()
+            .zip(1..)
+            .map(|(site, number)| planner.site(site, number))
+            .collect::<io::Result<_>>()?;
+        let access_log = config.access_log.as_ref().map(|target| planner.log_target(target)).transpose()?;
+        Ok(Self {
+            workers: config
+                .workers
+                .map_or_else(std::thread::available_parallelism, |workers| Ok(workers.0))?,
+            cache_bytes: config.cache_size.0.min(1 << 46) as usize,
+            http_limits: config
+                .limits
+                .for_server()
+                .map_err(|problem| source.error(&config.limits, problem))?,
+            limits: config::Limits::clone(&config.limits),
+            access_log: access_log.map(|target| (target, config.access_log_format)),
+            log_level: config.log_level,
+            metrics: config.metrics.as_ref().map(|listen| planner.address(listen)),
+            trusted_proxies: config.trusted_proxies.iter().map(|network| network.0).collect(),
+            ports: planner.ports()?,
+            sites,
+            directories: planner.directories,
+        })
+    }
+
+    pub fn summary(&self) -> String {
+        let count = |number: usize, noun| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
+        let routes = self.sites.iter().map(|site| site.routes.len()).sum();
+        let addresses = Vec::from_iter(self.ports.iter().map(|port| port.address.to_string())).join(", ");
+        format!(
+            "{} with {} on {addresses}, {}",
+            count(self.sites.len(), "site"),
+            count(routes, "route"),
+            count(self.workers.get(), "worker")
+        )
+    }
+}
+
+struct Planner<'a> {
+    source: &'a Source,
+    previous: Option<&'a Plan>,
+    directories: HashMap<PathBuf, Vec<(Options, Directory)>>,
+}
+
+impl Planner<'_> {
+    fn address(&self, listen: &config::Listen) -> Address {
+        match &listen.0 {
+            Address::Unix(path) => Address::Unix(self.source.resolve(path)),
+            tcp => tcp.clone(),
+        }
+    }
+
+    fn ports(&self) -> io::Result<Vec<Port>> {
+        let (source, mut ports) = (self.source, Vec::<Port>::new());
+        for (index, site) in source.config.site.iter().enumerate() {
+            for address in site.listen.iter().map(|listen| self.address(listen)) {
+                let position = ports.iter().position(|port| port.address == address).unwrap_or_else(|| {
+                    ports.push(Port {
+                        address: address.clone(),
+                        proxy_protocol: site.proxy_protocol,
+                        sites: HashMap::new(),
+                    });
+                    ports.len() - 1
+                });
+                let port = &mut ports[position];
+                if port.proxy_protocol != site.proxy_protocol {
+                    return Err(
+                        source.error(site, format!("all sites on {address} must agree on `proxy_protocol`"))
+                    );
+                }
+                for host in site.hosts.iter().cloned().map(Some).chain(site.hosts.is_empty().then_some(None))
+                {
+                    if let Some(other) =
+                        port.sites.insert(host.clone(), index).filter(|&other| other != index)
+                    {
+                        let taken = host.map_or("every host; give one of them `hosts`".into(), |host| host.0);
+                        return Err(source.error(
+                            site,
+                            format!("on {address}, site {} already answers for {taken}", other + 1),
+                        ));
+                    }
+                }
+            }
+        }
+        Ok(ports)
+    }
+
+    fn site(&mut self, site: &At<config::Site>, number: usize) -> io::Result<Site> {
+        let source = self.source;
+        if site.listen.is_empty() {
+            return Err(source.error(site, "a site needs an address, such as `listen = [\"[::]:80\"]`"));
+        } else if site.route.is_empty() {
+            return Err(source
+                .error(site, "a site needs a route, such as `[site.route.\"/\"]` with `dir = \"public\"`"));
+        } else if site.proxy_protocol && source.config.trusted_proxies.is_empty() {
+            return Err(source
+                .error(site, "`proxy_protocol` needs `trusted_proxies`, to say who may send the header"));
+        }
+        let (headers, realm) =
+            (self.headers(Headers::new(), &site.headers)?, self.realm(site.auth.as_ref())?);
+        let mut routes = HashMap::new();
+        for (prefix, route) in &site.route {
+            let route = self.route(prefix, route, &headers, realm.as_ref())?;
+            if routes.insert(route.prefix.clone(), route).is_some() {
+                return Err(source.error(prefix, "this site has another route for the same path"));
+            }
+        }
+        let hosts = site
+            .hosts
+            .iter()
+            .map(|host| format!("{}{}", if host.0.starts_with('.') { "*" } else { "" }, host.0));
+        let hosts = if site.hosts.is_empty() { "any host".into() } else { Vec::from_iter(hosts).join(", ") };
+        Ok(Site {
+            name: format!("site {number} ({hosts})"),
+            headers: without_cache_control(headers),
+            routes: routes.into_values().collect(),
+        })
+    }
+
+    /// A name that `inherited` has too is replaced.
+    fn headers(&self, mut inherited: Headers, table: &config::HeaderTable) -> io::Result<Headers> {
+        for (name, values) in table {
+            if COMPUTED.iter().any(|computed| name.eq_ignore_ascii_case(computed)) {
+                let hint =
+                    if name.eq_ignore_ascii_case("Content-Type") { "; use `types` to change it" } else { "" };
+                return Err(self
+                    .source
+                    .error(name, format!("ringloop works this header out for each response{hint}")));
+            }
+            inherited.remove(name);
+            values
+                .iter()
+                .try_for_each(|value| inherited.append(name, value))
+                .map_err(|error| self.source.error(name, error))?;
+        }
+        Ok(inherited)
+    }
+
+    fn realm(&self, auth: Option<&At<config::Auth>>) -> io::Result<Option<Realm>> {
+        let realm = |auth: &At<config::Auth>| {
+            Realm::new(&auth.realm, self.source.resolve(&auth.htpasswd))
+                .map_err(|error| self.source.error(auth, error))
+        };
+        auth.map(realm).transpose()
+    }
+
+    fn route(
+        &mut self,
+        prefix: &At<String>,
+        route: &At<config::Route>,
+        headers: &Headers,
+        realm: Option<&Realm>,
+    ) -> io::Result<Route> {
+        let (source, mut scratch) = (self.source, Vec::new());
+        if prefix.contains(['*', '?']) {
+            return Err(source.error(
+                prefix,
+                "a route is a plain prefix, and takes all that is below it; leave out `*` and `?`",
+            ));
+        }
+        let clean =
+            CleanPath::new(prefix, &mut scratch).map_err(|error| source.error(prefix, error))?.as_bytes();
+        let headers = self.headers(headers.clone(), &route.headers)?;
+        let options = self.file_options(route)?;
+        let action = match (&route.dir, &route.redirect) {
+            (Some(_), None) if route.temporary => {
+                return Err(source.error(prefix, "`temporary` applies only to a `redirect`"));
+            }
+            (Some(dir), None) => Action::Files(self.directory(dir, options, &headers)?),
+            (None, Some(_)) if options != Options::default() => {
+                return Err(source.error(prefix, "this route has settings for files, but it is a `redirect`"));
+            }
+            (None, Some(target)) => {
+                Action::Redirect { target: self.redirect_target(target)?, temporary: route.temporary }
+            }
+            _ => return Err(source.error(prefix, "a route needs exactly one of `dir` and `redirect`")),
+        };
+        let realm = self.realm(route.auth.as_ref())?.or(realm.cloned());
+        Ok(Route {
+            prefix: clean.strip_suffix(b"/").unwrap_or(clean).into(),
+            headers: without_cache_control(headers),
+            realm,
+            action,
+        })
+    }
+
+    fn redirect_target(&self, target: &At<String>) -> io::Result<String> {
+        let is_url = ["/", "http://", "https://"].iter().any(|start| target.starts_with(start));
+        if !is_url || target.contains(|c: char| c.is_control() || c == ' ') {
+            return Err(self
+                .source
+                .error(target, "a redirect starts with `https://`, `http://` or `/`, and has no blanks"));
+        }
+        Ok(String::clone(target))
+    }
+
+    fn file_options(&self, route: &config::Route) -> io::Result<Options> {
+        let mut options = Options::default();
+        (options.list, options.spa, options.extensionless) = (route.list, route.spa, route.extensionless);
+        options.compress = route.compress.unwrap_or(options.compress);
+        options.immutable = route.immutable.to_vec();
+        options.keep_previous = route.keep_previous.0;
+        options.allow_links_to =
+            route.allow_links_to.iter().map(|place| self.source.resolve(place)).collect();
+        options.types = route
+            .types
+            .iter()
+            .map(|(extension, media)| (extension.trim_start_matches('.').to_lowercase(), media.clone()))
+            .collect();
+        for (status, page) in &route.error_pages {
+            let status =
+                status.parse().map_err(|_| self.source.error(status, "this is not a status, such as 404"))?;
+            options.error_pages.insert(status, format!("/{}", page.trim_start_matches('/')));
+        }
+        Ok(options)
+    }
+
+    fn directory(
+        &mut self,
+        dir: &At<PathBuf>,
+        mut options: Options,
+        headers: &Headers,
+    ) -> io::Result<Directory> {
+        let path = self.source.resolve(dir);
+        let values = headers.iter().filter(|(name, _)| name.eq_ignore_ascii_case("Cache-Control"));
+        let cache_control =
+            Vec::from_iter(values.map(|(_, value)| String::from_utf8_lossy(value))).join(", ");
+        if !cache_control.is_empty() {
+            options.cache_control = cache_control;
+        }
+        let needed = if options.list { AccessFlags::X_OK | AccessFlags::R_OK } else { AccessFlags::X_OK };
+        let problem = |problem| self.source.error(dir, format!("cannot serve {}: {problem}", path.display()));
+        eaccess(&path.join("."), needed).map_err(|errno| problem(errno.desc().into()))?;
+        let same = |known: &HashMap<PathBuf, Vec<(Options, Directory)>>| {
+            Some(known.get(&path)?.iter().find(|known| known.0 == options)?.1.clone())
+        };
+        if let Some(directory) = same(&self.directories) {
+            return Ok(directory);
+        }
+        let directory = match self.previous.and_then(|previous| same(&previous.directories)) {
+            Some(directory) => directory,
+            None => Directory::new(&path, options.clone()).map_err(|error| problem(error.to_string()))?,
+        };
+        self.directories.entry(path).or_default().push((options, directory.clone()));
+        Ok(directory)
+    }
+
+    fn log_target(&self, target: &At<LogTarget>) -> io::Result<LogTarget> {
+        let LogTarget::File(path) = &**target else { return Ok(LogTarget::Stdout) };
+        let path = self.source.resolve(path);
+        let writable = eaccess(&path, AccessFlags::W_OK).or_else(|errno| match errno {
+            nix::Error::ENOENT => eaccess(path.parent().unwrap_or(Path::new("/")), AccessFlags::W_OK),
+            errno => Err(errno),
+        });
+        writable.map_err(|errno| {
+            self.source.error(target, format!("cannot write {}: {}", path.display(), errno.desc()))
+        })?;
+        Ok(LogTarget::File(path))
+    }
+}
+
+/// It goes to the file handler instead, so that an error is never cached by it.
+fn without_cache_control(mut headers: Headers) -> Headers {
+    headers.remove("Cache-Control");
+    headers
+}

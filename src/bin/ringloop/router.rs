@@ -1,0 +1,208 @@
+//! From a request to its site, its route and that route's handler.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use ringloop::Loop;
+use ringloop::handlers::auth::{Auth, Realm};
+use ringloop::handlers::files::Files;
+use ringloop::http::{CleanPath, Headers, Method, Request, Response, StatusCode};
+
+use crate::plan::{self, Action, Plan};
+
+/// What one loop serves with. It outlives reloads.
+#[derive(Clone)]
+pub struct Handlers(Rc<Tools>);
+
+struct Tools {
+    files: Files,
+    auth: Auth,
+    scratch: Cell<Vec<u8>>,
+}
+
+/// The sites on one address.
+pub struct Router {
+    handlers: Handlers,
+    /// A wildcard's key starts with its dot.
+    named: HashMap<Box<str>, Rc<Site>>,
+    other: Option<Rc<Site>>,
+}
+
+struct Site {
+    name: String,
+    headers: Option<Rc<Headers>>,
+    top: Option<Rc<Route>>,
+    below: HashMap<Box<[u8]>, Rc<Route>>,
+    longest_prefix: usize,
+}
+
+struct Route {
+    prefix: Box<[u8]>,
+    headers: Option<Rc<Headers>>,
+    realm: Option<Realm>,
+    action: Action,
+}
+
+impl Handlers {
+    pub fn new(files: Files) -> Self {
+        Self(Rc::new(Tools { files, auth: Auth::default(), scratch: Cell::default() }))
+    }
+
+    /// One for each of the plan's ports.
+    pub fn routers(&self, plan: &Plan) -> Vec<Router> {
+        let sites = Vec::from_iter(plan.sites.iter().map(|site| Rc::new(Site::new(site))));
+        let router = |port: &plan::Port| Router {
+            handlers: self.clone(),
+            named: port
+                .sites
+                .iter()
+                .filter_map(|(host, &site)| Some((host.as_ref()?.0[..].into(), Rc::clone(&sites[site]))))
+                .collect(),
+            other: port.sites.get(&None).map(|&site| Rc::clone(&sites[site])),
+        };
+        plan.ports.iter().map(router).collect()
+    }
+
+    #[inline]
+    fn with_clean_path(
+        &self,
+        lp: &mut Loop,
+        raw: &str,
+        response: Response,
+        then: impl FnOnce(&mut Loop, CleanPath<'_>, Response),
+    ) {
+        let mut scratch = self.0.scratch.take();
+        match CleanPath::new(raw, &mut scratch) {
+            Ok(path) => then(lp, path, response),
+            Err(error) => response.send_error(lp, StatusCode::BAD_REQUEST, error),
+        }
+        self.0.scratch.set(scratch);
+    }
+
+    fn guard(
+        &self,
+        lp: &mut Loop,
+        realm: &Realm,
+        route: &Rc<Route>,
+        request: Request<'_>,
+        response: Response,
+    ) {
+        let (this, route) = (self.clone(), Rc::clone(route));
+        self.0.auth.guard(lp, realm, request, response, move |lp, request, response| {
+            this.with_clean_path(lp, request.path(), response, |lp, path, response| {
+                this.run(lp, &route, path, request, response)
+            });
+        });
+    }
+
+    #[inline]
+    fn run(
+        &self,
+        lp: &mut Loop,
+        route: &Route,
+        path: CleanPath<'_>,
+        request: Request<'_>,
+        response: Response,
+    ) {
+        let rest = path.strip_prefix(&route.prefix).expect("the route was chosen by this prefix");
+        match &route.action {
+            Action::Files(directory) => self.0.files.serve(lp, directory, rest, request, response),
+            Action::Redirect { target, temporary } => {
+                // Clients repeat a POST as a GET after 301 and 302.
+                let status = match (matches!(*request.method(), Method::GET | Method::HEAD), temporary) {
+                    (true, false) => StatusCode::MOVED_PERMANENTLY,
+                    (true, true) => StatusCode::FOUND,
+                    (false, false) => StatusCode::PERMANENT_REDIRECT,
+                    (false, true) => StatusCode::TEMPORARY_REDIRECT,
+                };
+                response
+                    .header("Location", location(target, rest, request.query_string()))
+                    .send_status(lp, status);
+            }
+        }
+    }
+}
+
+fn location(target: &str, rest: CleanPath<'_>, query: Option<&str>) -> String {
+    let (target, fragment) = target.split_at(target.find('#').unwrap_or(target.len()));
+    let (base, own_query) =
+        target.split_once('?').map_or((target, None), |(base, query)| (base, Some(query)));
+    let base = if rest.as_bytes().is_empty() { base } else { base.trim_end_matches('/') };
+    let query = Vec::from_iter(own_query.into_iter().chain(query)).join("&");
+    format!("{base}{rest}{}{query}{fragment}", if query.is_empty() { "" } else { "?" })
+}
+
+impl Router {
+    #[inline]
+    pub fn handle(&self, lp: &mut Loop, request: Request<'_>, response: Response) {
+        let Some(site) = self.site(&request) else {
+            return response.send_error(lp, StatusCode::MISDIRECTED_REQUEST, "no site here has that host");
+        };
+        tracing::debug!("the request is for {}", site.name);
+        if request.target() == "*" {
+            return response.status(StatusCode::NO_CONTENT).send(lp, ());
+        }
+        let response = response.common_headers(site.headers.clone());
+        self.handlers.with_clean_path(lp, request.path(), response, |lp, path, response| {
+            let Some(route) = site.route(path.as_bytes()) else {
+                tracing::debug!("none of the site's routes is a prefix of {path}");
+                return response.send_status(lp, StatusCode::NOT_FOUND);
+            };
+            tracing::debug!(
+                "the route is {:?}",
+                String::from_utf8_lossy(if route.prefix.is_empty() { b"/" } else { &route.prefix })
+            );
+            let response = response.common_headers(route.headers.clone());
+            match &route.realm {
+                Some(realm) => self.handlers.guard(lp, realm, route, request, response),
+                None => self.handlers.run(lp, route, path, request, response),
+            }
+        });
+    }
+
+    /// The exact name first, then the longest wildcard.
+    #[inline]
+    fn site(&self, request: &Request<'_>) -> Option<&Site> {
+        const MAX_NAME_BYTES: usize = 255;
+        let named = || {
+            let (host, mut lower) = (request.host().trim_end_matches('.'), [0; MAX_NAME_BYTES]);
+            let lower = lower.get_mut(..host.len())?;
+            lower.copy_from_slice(host.as_bytes());
+            lower.make_ascii_lowercase();
+            let host = str::from_utf8(lower).ok()?;
+            self.named
+                .get(host)
+                .or_else(|| host.match_indices('.').find_map(|(dot, _)| self.named.get(&host[dot..])))
+        };
+        (!self.named.is_empty()).then(named).flatten().or(self.other.as_ref()).map(Rc::as_ref)
+    }
+}
+
+impl Site {
+    fn new(site: &plan::Site) -> Self {
+        let shared = |headers: &Headers| headers.iter().next().map(|_| Rc::new(headers.clone()));
+        let route = |route: &plan::Route| {
+            let (prefix, realm, action) =
+                (Box::<[u8]>::from(&route.prefix[..]), route.realm.clone(), route.action.clone());
+            (prefix.clone(), Rc::new(Route { prefix, headers: shared(&route.headers), realm, action }))
+        };
+        let mut below: HashMap<_, _> = site.routes.iter().map(route).collect();
+        let longest_prefix = below.keys().map(|prefix| prefix.len()).max().unwrap_or(0);
+        Self {
+            name: site.name.clone(),
+            headers: shared(&site.headers),
+            top: below.remove(&[][..]),
+            below,
+            longest_prefix,
+        }
+    }
+
+    #[inline]
+    fn route(&self, path: &[u8]) -> Option<&Rc<Route>> {
+        let mut ends = (1..=path.len().min(self.longest_prefix))
+            .rev()
+            .filter(|&end| path.get(end).is_none_or(|&next| next == b'/'));
+        ends.find_map(|end| self.below.get(&path[..end])).or(self.top.as_ref())
+    }
+}

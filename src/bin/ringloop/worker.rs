@@ -1,0 +1,141 @@
+//! One event loop that serves requests, and the supervisor's way to reach it.
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringloop::handlers::files::{Cache, Files};
+use ringloop::http::{self, Record, Server};
+use ringloop::net::{Address, Listener};
+use ringloop::{Callback, Done, Key, Loop, Remote};
+
+use crate::log::{AccessLog, Outlet};
+use crate::metrics::{Sample, Traffic};
+use crate::plan::Plan;
+use crate::router::{Handlers, Router};
+
+pub struct Worker {
+    server: Server,
+    handlers: Handlers,
+    /// An address that is no longer listened on keeps its router, for the connections that are open.
+    routers: Rc<RefCell<Vec<(Address, Router)>>>,
+    serving: Vec<Address>,
+    traffic: Rc<RefCell<Traffic>>,
+    log: AccessLog,
+}
+
+impl Worker {
+    pub fn start(lp: &mut Loop, cache: &Cache, log: Outlet) -> Handle {
+        let routers = Rc::<RefCell<Vec<(Address, Router)>>>::default();
+        let table = Rc::clone(&routers);
+        let server = http::create_server(move |lp, request, response| {
+            let table = table.borrow();
+            let (_, router) = table
+                .iter()
+                .find(|(address, _)| address == request.listener_address())
+                .expect("routed before served");
+            router.handle(lp, request, response);
+        });
+        let (handlers, log) = (Handlers::new(Files::new(lp, cache)), AccessLog::new(log));
+        let worker = Self { server, handlers, routers, serving: Vec::new(), traffic: Rc::default(), log };
+        Handle { remote: lp.remote(), key: lp.insert(worker) }
+    }
+
+    /// `listeners` has one for each of the plan's ports.
+    pub fn apply(&mut self, lp: &mut Loop, plan: &Plan, listeners: &[Listener]) -> io::Result<()> {
+        let addresses = Vec::from_iter(listeners.iter().map(|listener| listener.address().clone()));
+        let mut routers = self.routers.borrow_mut();
+        routers.retain(|(address, _)| !addresses.contains(address));
+        routers.splice(0..0, addresses.iter().cloned().zip(self.handlers.routers(plan)));
+
+        let mut limits = plan.http_limits;
+        limits.connections =
+            limits.connections.min(crate::process::connection_room()).div_ceil(plan.workers.get());
+        self.server.set_limits(limits);
+        self.server.set_trusted_proxies(plan.trusted_proxies.iter().copied());
+        self.log.set_format(plan.access_log.as_ref().map(|(_, format)| *format));
+        if plan.access_log.is_some() || plan.metrics.is_some() {
+            let (traffic, log) = (Rc::clone(&self.traffic), self.log.clone());
+            self.server.on_exchange(move |lp: &mut Loop, record: &Record<'_>| {
+                traffic.borrow_mut().count(record);
+                log.write(lp, record);
+            });
+        }
+
+        let before = std::mem::replace(&mut self.serving, addresses);
+        before
+            .iter()
+            .filter(|address| !self.serving.contains(address))
+            .for_each(|address| self.server.stop_serving(lp, address));
+        for (listener, port) in listeners.iter().zip(&plan.ports) {
+            if !before.contains(listener.address()) {
+                self.server.serve(lp, listener)?;
+            }
+            self.server.expect_proxy_header(listener.address(), port.proxy_protocol);
+        }
+        Ok(())
+    }
+
+    pub fn sample(&self, lp: &Loop) -> Sample {
+        let (requests, connections) = (self.server.requests(), self.server.connections());
+        Sample {
+            requests,
+            connections,
+            traffic: self.traffic.borrow().clone(),
+            stats: lp.stats(),
+            lag: lp.lag(),
+        }
+    }
+
+    pub fn flush_log(&self) {
+        self.log.flush();
+    }
+
+    pub fn drain(&self, lp: &mut Loop, deadline: Duration, done: Done<()>) {
+        let log = self.log.clone();
+        self.server.close(lp, deadline, move |lp| {
+            log.flush();
+            done(lp, ());
+        });
+    }
+}
+
+/// Runs on a worker's loop, and calls back with its answer.
+pub trait Question<T>: Fn(&mut Loop, &mut Worker, Done<T>) + Send + Sync + 'static {}
+
+impl<T, F: Fn(&mut Loop, &mut Worker, Done<T>) + Send + Sync + 'static> Question<T> for F {}
+
+/// Keeps the worker's loop alive.
+#[derive(Clone)]
+pub struct Handle {
+    remote: Remote,
+    key: Key<Worker>,
+}
+
+impl Handle {
+    /// Runs `question` on the worker's loop, and `done` on this one with what it answers. A worker that
+    /// has not answered within `patience` gives an error.
+    pub fn ask<T: Send + 'static>(
+        &self,
+        lp: &mut Loop,
+        patience: Duration,
+        question: Arc<impl Question<T>>,
+        done: impl Callback<io::Result<T>>,
+    ) {
+        let (waiting, asker, key) =
+            (lp.insert::<Done<io::Result<T>>>(Box::new(done)), lp.remote().background(), self.key);
+        let settle = move |lp: &mut Loop, answer| _ = lp.remove(waiting).map(|done| done(lp, answer));
+        let timer =
+            lp.set_timeout(patience, move |lp| settle(lp, Err(io::Error::other("a worker does not answer"))));
+        let reply = move |_: &mut Loop, answer: T| {
+            let _ = asker.post(move |lp| {
+                lp.clear_timer(timer);
+                settle(lp, Ok(answer));
+            });
+        };
+        let _ =
+            self.remote.post(move |lp| _ = lp.with(key, |lp, worker| question(lp, worker, Box::new(reply))));
+    }
+}

@@ -1,0 +1,96 @@
+//! Password files as Apache's `htpasswd` writes them. All of this blocks.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+
+use md5::{Digest, Md5};
+use sha_crypt::{PasswordVerifier, ShaCrypt};
+use subtle::ConstantTimeEq;
+
+use crate::error::context;
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// Hashes, by user.
+pub(super) type Users = HashMap<String, String>;
+
+#[expect(clippy::disallowed_methods, reason = "runs off the loop")]
+pub(super) fn read(path: &Path) -> io::Result<Users> {
+    let read = || {
+        if std::fs::metadata(path)?.len() > MAX_FILE_BYTES {
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, "it is over 16 MiB"));
+        }
+        parse(&std::fs::read_to_string(path)?)
+    };
+    read().map_err(|error| context(error, format_args!("cannot use the password file {}", path.display())))
+}
+
+fn parse(text: &str) -> io::Result<Users> {
+    let mut users = Users::new();
+    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+    for (line, number) in lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')) {
+        let mut fields = line.split(':').map(str::trim);
+        let (user, hash) = (fields.next().unwrap_or_default(), fields.next().unwrap_or_default());
+        let problem = if Scheme::of(hash).is_none() {
+            "is not USER:HASH with a bcrypt, apr1 or SHA-2 hash; make it with `htpasswd -B`"
+        } else if users.insert(user.into(), hash.into()).is_some() {
+            "names a user for the second time"
+        } else {
+            continue;
+        };
+        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("line {number} {problem}")));
+    }
+    Ok(users)
+}
+
+enum Scheme {
+    Bcrypt,
+    Apr1,
+    Sha2,
+}
+
+impl Scheme {
+    fn of(hash: &str) -> Option<Self> {
+        match *Vec::from_iter(hash.split('$')) {
+            ["", "2a" | "2b" | "2y", _, _] => Some(Self::Bcrypt),
+            ["", "apr1", _, _] => Some(Self::Apr1),
+            ["", "5" | "6", _, _, ..] => Some(Self::Sha2),
+            _ => None,
+        }
+    }
+}
+
+pub(super) fn verify(password: &[u8], hash: &str) -> bool {
+    match Scheme::of(hash) {
+        Some(Scheme::Bcrypt) => bcrypt::verify(password, hash).unwrap_or(false),
+        Some(Scheme::Sha2) => ShaCrypt::default().verify_password(password, hash).is_ok(),
+        Some(Scheme::Apr1) => apr1(password, hash.split('$').nth(2).unwrap_or_default())
+            .as_bytes()
+            .ct_eq(hash.as_bytes())
+            .into(),
+        None => false,
+    }
+}
+
+/// `htpasswd`'s default: MD5-crypt under another name, for which there is no maintained crate.
+fn apr1(password: &[u8], salt: &str) -> String {
+    const ALPHABET: &[u8; 64] = b"./0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+    const ORDER: [usize; 16] = [12, 6, 0, 13, 7, 1, 14, 8, 2, 15, 9, 3, 5, 10, 4, 11];
+    let md5 = |parts: &[&[u8]]| <[u8; 16]>::from(Md5::digest(parts.concat()));
+    let filler = md5(&[password, salt.as_bytes(), password]).into_iter().cycle().take(password.len());
+    let length_bits = (0..usize::BITS - password.len().leading_zeros()).map(|bit| password.len() >> bit & 1);
+    let tail = Vec::from_iter(filler.chain(length_bits.map(|bit| if bit == 1 { 0 } else { password[0] })));
+    let digest = (0..1000).fold(md5(&[password, b"$apr1$", salt.as_bytes(), &tail]), |digest, round| {
+        let (first, last) = if round % 2 == 1 { (password, &digest[..]) } else { (&digest[..], password) };
+        md5(&[
+            first,
+            if round % 3 > 0 { salt.as_bytes() } else { b"" },
+            if round % 7 > 0 { password } else { b"" },
+            last,
+        ])
+    });
+    let number = u128::from_le_bytes(ORDER.map(|index| digest[index]));
+    let digits = (0..22).map(|place| char::from(ALPHABET[(number >> (6 * place)) as usize & 63]));
+    format!("$apr1${salt}${}", String::from_iter(digits))
+}
