@@ -14,7 +14,7 @@ use bytes::Bytes;
 use nix::errno::Errno;
 use nix::sys::stat::FileStat;
 
-use crate::reactor::{Callback, Lane, Loop, Stored};
+use crate::reactor::{Callback, Lane, Loop, OpId, Stored};
 use crate::stream::{Pulled, Reader, Source};
 use crate::sys::Fd;
 
@@ -178,7 +178,7 @@ impl Contents {
     }
 
     /// Sends what a non-blocking `socket` takes now. A pool thread does it, since the disk may be slow.
-    pub(crate) fn send(self, lp: &mut Loop, socket: Fd, done: impl Callback<io::Result<Progress>>) {
+    pub(crate) fn send(self, lp: &mut Loop, socket: Fd, done: impl Callback<io::Result<Progress>>) -> OpId {
         let Self { version, range: Range { start, end }, lane } = self;
         let work = move || {
             let mut range = start..end;
@@ -193,7 +193,7 @@ impl Contents {
                 socket_full,
             });
             done(lp, progress);
-        });
+        })
     }
 }
 

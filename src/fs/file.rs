@@ -12,7 +12,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Contents, Version, failed, paths};
-use crate::reactor::{Callback, Loop, OpId, Stored};
+use crate::error::cancelled;
+use crate::reactor::{Callback, Loop, OpId, Steps, Stored};
 use crate::stream::{Pulled, Reader, Sink, Source, Writer};
 use crate::sys::{Completion, Fd, Op, Payload, Readiness};
 
@@ -169,12 +170,12 @@ impl File {
 
     /// The rest of the file, from its position, as a stream.
     pub fn into_reader(self) -> Reader {
-        Reader::new(Rc::new(Chunks { file: self, read: Cell::new(None) }), None)
+        Reader::new(Rc::new(Chunks { file: self, pending: Cell::new(None) }), None)
     }
 
     /// A stream that writes at the file's position. Finishing it does not sync.
     pub fn into_writer(self) -> Writer {
-        Writer::new(Rc::new(self))
+        Writer::new(Rc::new(Chunks { file: self, pending: Cell::new(None) }))
     }
 
     fn read(
@@ -202,28 +203,9 @@ impl File {
         bytes: Bytes,
         done: Stored<io::Result<()>>,
     ) -> OpId {
-        lp.start(
-            Op::Write { file: self.fd.clone(), offset, bytes: Box::new(bytes) },
-            move |lp, completion| {
-                let Payload::Rest(rest) = completion.payload else {
-                    unreachable!("a write brings what is left")
-                };
-                match completion.result {
-                    Ok(_) if rest.is_empty() => done.call(lp, Ok(())),
-                    Ok(0) => done.call(lp, Err(failed("write", &self.path, io::ErrorKind::WriteZero.into()))),
-                    Ok(count) => {
-                        _ = self.write_all(lp, offset.map(|offset| offset + count as u64), rest, done)
-                    }
-                    // A pipe or a terminal that another process has made non-blocking.
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                        lp.start(self.poll(Readiness::Writable), move |lp, _| {
-                            _ = self.write_all(lp, offset, rest, done)
-                        });
-                    }
-                    Err(error) => done.call(lp, Err(failed("write", &self.path, error))),
-                }
-            },
-        )
+        let steps = Steps::new(lp);
+        Box::new(Writing { file: self, offset, steps: steps.clone(), done }).write(lp, bytes);
+        steps.id
     }
 
     fn poll(&self, until: Readiness) -> Op {
@@ -231,20 +213,65 @@ impl File {
     }
 }
 
-impl Sink for File {
+struct Writing {
+    file: File,
+    offset: Option<u64>,
+    steps: Steps,
+    done: Stored<io::Result<()>>,
+}
+
+impl Writing {
+    fn write(self: Box<Self>, lp: &mut Loop, bytes: Bytes) {
+        if !lp.is_pending(self.steps.id) {
+            return self.end(lp, Err(cancelled()));
+        }
+        let op = Op::Write { file: self.file.fd.clone(), offset: self.offset, bytes: Box::new(bytes) };
+        self.steps.clone().await_step(lp.start(op, |lp, completion| self.written(lp, completion)));
+    }
+
+    fn written(mut self: Box<Self>, lp: &mut Loop, completion: Completion) {
+        let Payload::Rest(rest) = completion.payload else { unreachable!("a write brings what is left") };
+        match completion.result {
+            Ok(_) if rest.is_empty() => self.end(lp, Ok(())),
+            Ok(0) => self.end(lp, Err(io::ErrorKind::WriteZero.into())),
+            Ok(count) => {
+                self.offset = self.offset.map(|offset| offset + count as u64);
+                self.write(lp, rest);
+            }
+            // A pipe or a terminal that another process has made non-blocking.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && lp.is_pending(self.steps.id) => {
+                let poll = self.file.poll(Readiness::Writable);
+                self.steps.clone().await_step(lp.start(poll, |lp, _| self.write(lp, rest)));
+            }
+            Err(error) => self.end(lp, Err(error)),
+        }
+    }
+
+    fn end(self, lp: &mut Loop, outcome: io::Result<()>) {
+        lp.settle(self.steps.id);
+        self.done.call(lp, outcome.map_err(|error| failed("write", &self.file.path, error)));
+    }
+}
+
+impl Sink for Chunks {
     fn push(self: Rc<Self>, lp: &mut Loop, chunk: Bytes, done: Stored<io::Result<()>>) {
-        Self::clone(&self).write_all(lp, None, chunk, done);
+        self.pending.set(Some(self.file.clone().write_all(lp, None, chunk, done)));
     }
 
     fn finish(self: Rc<Self>, lp: &mut Loop, done: Stored<io::Result<()>>) {
         done.call_soon(lp, Ok(()));
     }
+
+    fn abort(self: Rc<Self>) {
+        self.abandon();
+    }
 }
 
+/// A file as a stream, in either direction.
 struct Chunks {
     file: File,
     /// A terminal or a pipe may never complete it.
-    read: Cell<Option<OpId>>,
+    pending: Cell<Option<OpId>>,
 }
 
 impl Source for Chunks {
@@ -253,25 +280,25 @@ impl Source for Chunks {
         let read = move |lp: &mut Loop, chunk: io::Result<Bytes>| match chunk {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 let (poll, again) = (this.file.poll(Readiness::Readable), Rc::clone(&this));
-                this.read.set(Some(lp.start(poll, |lp, polled| match polled.result {
+                this.pending.set(Some(lp.start(poll, |lp, polled| match polled.result {
                     Ok(_) => again.pull(lp, done),
                     Err(error) => done.call(lp, Err(error)),
                 })));
             }
             chunk => {
-                this.read.set(None);
+                this.pending.set(None);
                 done.call(lp, chunk.map(|chunk| Some(chunk).filter(|chunk| !chunk.is_empty())));
             }
         };
-        self.read.set(Some(self.file.clone().read(lp, None, CHUNK_BYTES, Stored::new(read))));
+        self.pending.set(Some(self.file.clone().read(lp, None, CHUNK_BYTES, Stored::new(read))));
     }
 
     fn cancel(self: Rc<Self>, lp: &mut Loop) {
-        self.read.get().map(|read| lp.cancel(read));
+        self.pending.get().map(|read| lp.cancel(read));
     }
 
     fn abandon(self: Rc<Self>) {
-        if self.read.get().is_some() {
+        if self.pending.get().is_some() {
             crate::reactor::later(|lp| self.cancel(lp));
         }
     }

@@ -1,17 +1,15 @@
 //! Changes to a file or a directory, as events.
 
-use std::cell::{Cell, RefCell};
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::Location;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, InotifyEvent};
 
 use super::paths;
-use crate::reactor::{Loop, OpId, Site};
+use crate::reactor::{Loop, OpId, Site, Steps};
 use crate::sys::{Fd, Op, Readiness};
 
 /// What a [`watch`] reports.
@@ -40,62 +38,51 @@ pub fn watch(
     path: impl AsRef<Path>,
     on_change: impl FnMut(&mut Loop, io::Result<Change>) + 'static,
 ) -> OpId {
-    let (on_change, site) = (RefCell::new(Box::new(on_change) as _), Location::caller());
-    let watch = Rc::new(Watch { on_change, site, id: Cell::new(None), poll: Cell::new(None) });
-    let cancelled = Rc::clone(&watch);
-    let id = lp.cancellable(move |lp| cancelled.end(lp));
-    watch.id.set(Some(id));
-    paths::offload(lp, "watch", path.as_ref(), Target::new, |lp, target| match target {
+    let (on_change, steps) = (Box::new(on_change), Steps::new(lp));
+    let mut watch = Watch { on_change, site: Location::caller(), steps: steps.clone() };
+    let begin = |lp: &mut Loop, target: io::Result<Target>| match target {
         Ok(target) => {
             watch.report(lp, Ok(Change::Ready));
             watch.wait(lp, target);
         }
         Err(error) => watch.report(lp, Err(error)),
-    });
-    id
+    };
+    paths::offload(lp, "watch", path.as_ref(), Target::new, begin);
+    steps.id
 }
 
 type OnChange = Box<dyn FnMut(&mut Loop, io::Result<Change>)>;
 
 struct Watch {
-    on_change: RefCell<OnChange>,
+    on_change: OnChange,
     site: Site,
-    /// `None` once it has ended.
-    id: Cell<Option<OpId>>,
-    poll: Cell<Option<OpId>>,
+    steps: Steps,
 }
 
 impl Watch {
-    fn wait(self: Rc<Self>, lp: &mut Loop, target: Target) {
-        if self.id.get().is_none() {
-            return;
+    fn wait(self, lp: &mut Loop, target: Target) {
+        if lp.is_pending(self.steps.id) {
+            let poll = Op::Poll { fd: target.fd.clone(), until: Readiness::Readable, repeat: false };
+            self.steps.clone().await_step(lp.start(poll, |lp, _| self.read(lp, target)));
         }
-        let (poll, this) =
-            (Op::Poll { fd: target.fd.clone(), until: Readiness::Readable, repeat: false }, Rc::clone(&self));
-        self.poll.set(Some(lp.start(poll, move |lp, _| {
-            let events = target.inotify.as_ref().and_then(|inotify| inotify.read_events().ok());
-            events
-                .into_iter()
-                .flatten()
-                .filter_map(|event| target.interpret(event))
-                .for_each(|change| this.report(lp, change));
-            this.wait(lp, target);
-        })));
     }
 
-    fn report(&self, lp: &mut Loop, change: io::Result<Change>) {
-        if self.id.get().is_some_and(|id| lp.is_pending(id)) {
+    fn read(mut self, lp: &mut Loop, target: Target) {
+        let events = target.inotify.as_ref().and_then(|inotify| inotify.read_events().ok());
+        for change in events.into_iter().flatten().filter_map(|event| target.interpret(event)) {
+            self.report(lp, change);
+        }
+        self.wait(lp, target);
+    }
+
+    fn report(&mut self, lp: &mut Loop, change: io::Result<Change>) {
+        if lp.is_pending(self.steps.id) {
             if change.is_err() {
-                self.end(lp);
+                lp.settle(self.steps.id);
             }
             lp.blame(self.site);
-            lp.shield(|lp| self.on_change.borrow_mut()(lp, change));
+            lp.shield(|lp| (self.on_change)(lp, change));
         }
-    }
-
-    fn end(&self, lp: &mut Loop) {
-        self.id.take().inspect(|&id| lp.settle(id));
-        self.poll.take().map(|poll| lp.cancel(poll));
     }
 }
 

@@ -37,9 +37,6 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// For how long after an accept is cancelled a connection may still arrive from another loop.
-    pub(crate) const HANDOVER_TIME: Duration = Duration::from_millis(20);
-
     /// Listens on a TCP address. Port 0 picks a free one, and `[::]` takes IPv4 too.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
         Self::bind_with(&address.into(), false)

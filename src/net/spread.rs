@@ -3,13 +3,16 @@
 //! The kernel does not: it wakes the same ring for nearly all of them, and `SO_REUSEPORT` hashes without
 //! regard to load and resets what is queued when a socket closes. So the loop that is woken keeps a
 //! connection only if no peer has fewer, and otherwise posts it to that peer.
+//!
+//! A loop that leaves stays until the connections on their way to it have come, so none is lost.
 
 use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
+use std::thread::{self, ThreadId};
 
 use crate::reactor::{Key, Loop, Remote};
 use crate::sys::Fd;
@@ -19,8 +22,7 @@ const MAX_LOOPS: usize = 1024;
 /// How many peers are compared for each connection. They take turns.
 const CANDIDATES: usize = 4;
 
-/// Added to the load of a loop that has left, so that it is never the least loaded.
-const LEFT: usize = usize::MAX / 2;
+const LEFT: usize = 1 << (usize::BITS - 1);
 
 pub(super) trait Admit {
     fn admit(&self, lp: &mut Loop, socket: Fd, seat: Seat);
@@ -35,9 +37,17 @@ pub(super) struct Group {
 #[repr(align(128))]
 struct Member {
     load: AtomicUsize,
+    /// Connections on their way here, with `LEFT` once no more may be sent.
+    in_transit: AtomicUsize,
+    thread: ThreadId,
     remote: Remote,
-    /// Outlives the membership, for connections that were on their way.
-    door: Key<Rc<dyn Admit>>,
+    door: Key<Option<Door>>,
+}
+
+struct Door {
+    admit: Rc<dyn Admit>,
+    /// Keeps a loop that has left alive for what is in transit.
+    _lingering: Option<Remote>,
 }
 
 /// Counts one connection against its loop.
@@ -49,28 +59,69 @@ impl Drop for Seat {
     }
 }
 
+impl Member {
+    fn seat(self: &Arc<Self>) -> Seat {
+        self.load.fetch_add(1, Relaxed);
+        Seat(Arc::clone(self))
+    }
+
+    /// `false` if it has left.
+    fn expect_one(&self) -> bool {
+        self.in_transit.fetch_update(SeqCst, SeqCst, |count| (count < LEFT).then_some(count + 1)).is_ok()
+    }
+
+    fn receive(&self, lp: &mut Loop, socket: Fd, seat: Seat) {
+        let is_last = self.in_transit.fetch_sub(1, SeqCst) == LEFT + 1;
+        let find = |_: &mut Loop, door: &mut Option<Door>| {
+            if is_last {
+                door.take().map(|door| door.admit)
+            } else {
+                door.as_ref().map(|door| Rc::clone(&door.admit))
+            }
+        };
+        if let Some(admit) = lp.with(self.door, find).flatten() {
+            admit.admit(lp, socket, seat);
+        }
+    }
+}
+
 impl Default for Group {
     fn default() -> Self {
         Self { members: (0..MAX_LOOPS).map(|_| OnceLock::new()).collect(), count: AtomicUsize::new(0) }
     }
 }
 
+impl Group {
+    /// The place that this loop has left, if there is one, or else a new one.
+    fn place_for(&self, lp: &mut Loop) -> Option<&Arc<Member>> {
+        let thread = thread::current().id();
+        let mut members = self.members.iter().take(self.count.load(Relaxed)).filter_map(OnceLock::get);
+        let vacated = members.find(|member| {
+            member.thread == thread && lp.with(member.door, |_, door| door.is_none()) == Some(true)
+        });
+        vacated.or_else(|| {
+            let (remote, door) = (lp.remote().background(), lp.insert(None));
+            let member = Member { load: 0.into(), in_transit: LEFT.into(), thread, remote, door };
+            Some(self.members.get(self.count.fetch_add(1, Relaxed))?.get_or_init(|| Arc::new(member)))
+        })
+    }
+}
+
 pub(super) struct Membership {
     group: Arc<Group>,
     me: Arc<Member>,
-    door: Rc<dyn Admit>,
+    admit: Rc<dyn Admit>,
     next_candidate: Cell<usize>,
+    left: Cell<bool>,
 }
 
 impl Membership {
-    pub fn join(lp: &mut Loop, group: &Arc<Group>, door: Rc<dyn Admit>) -> io::Result<Self> {
-        let place = group.members.get(group.count.fetch_add(1, Relaxed));
-        let place =
-            place.ok_or_else(|| io::Error::other(format!("a listener takes at most {MAX_LOOPS} accepts")))?;
-        let me =
-            Member { load: 0.into(), remote: lp.remote().background(), door: lp.insert(Rc::clone(&door)) };
-        let me = Arc::clone(place.get_or_init(|| Arc::new(me)));
-        Ok(Self { group: Arc::clone(group), me, door, next_candidate: Cell::new(0) })
+    pub fn join(lp: &mut Loop, group: &Arc<Group>, admit: Rc<dyn Admit>) -> io::Result<Self> {
+        let full = || io::Error::other(format!("a listener can be shared by at most {MAX_LOOPS} loops"));
+        let me = Arc::clone(group.place_for(lp).ok_or_else(full)?);
+        lp.with(me.door, |_, door| *door = Some(Door { admit: Rc::clone(&admit), _lingering: None }));
+        me.in_transit.store(0, SeqCst);
+        Ok(Self { group: Arc::clone(group), me, admit, next_candidate: Cell::new(0), left: Cell::new(false) })
     }
 
     pub fn place(&self, lp: &mut Loop, socket: Fd) {
@@ -78,21 +129,30 @@ impl Membership {
         let first = self.next_candidate.replace((self.next_candidate.get() + CANDIDATES) % count);
         let peers = (first..first + CANDIDATES.min(count))
             .filter_map(|index| self.group.members[index % count].get());
-        let chosen = [&self.me].into_iter().chain(peers).min_by_key(|member| member.load.load(Relaxed));
-        let chosen = chosen.unwrap_or(&self.me);
-        chosen.load.fetch_add(1, Relaxed);
-        let (seat, door) = (Seat(Arc::clone(chosen)), chosen.door);
-        if Arc::ptr_eq(chosen, &self.me) {
-            self.door.admit(lp, socket, seat);
-        } else {
-            let _ = chosen.remote.post(move |lp| _ = lp.with(door, |lp, door| door.admit(lp, socket, seat)));
+        let present = peers.filter(|peer| peer.in_transit.load(Relaxed) < LEFT);
+        let least = [&self.me].into_iter().chain(present).min_by_key(|member| member.load.load(Relaxed));
+        match least.filter(|&least| !Arc::ptr_eq(least, &self.me) && least.expect_one()) {
+            Some(peer) => {
+                let (seat, member) = (peer.seat(), Arc::clone(peer));
+                let _ = peer.remote.post(move |lp| member.receive(lp, socket, seat));
+            }
+            None => self.admit.admit(lp, socket, self.me.seat()),
         }
     }
 
-    /// Takes no more from the others. Those already on their way are still admitted.
     pub fn leave(&self, lp: &mut Loop) {
-        self.me.load.fetch_add(LEFT, Relaxed);
-        let door = self.me.door;
-        lp.set_timeout(super::Listener::HANDOVER_TIME, move |lp| drop(lp.remove(door)));
+        self.left.set(true);
+        let expecting = self.me.in_transit.fetch_or(LEFT, SeqCst) > 0;
+        let kept = expecting.then(|| Door { admit: Rc::clone(&self.admit), _lingering: Some(lp.remote()) });
+        lp.with(self.me.door, |_, door| *door = kept);
+    }
+}
+
+impl Drop for Membership {
+    /// For a loop that ends without leaving.
+    fn drop(&mut self) {
+        if !self.left.get() {
+            self.me.in_transit.fetch_or(LEFT, SeqCst);
+        }
     }
 }

@@ -50,6 +50,8 @@ impl Stream {
 struct Duplex {
     link: Rc<Link>,
     feed: Feed,
+    /// Done by the first call that is lent the loop.
+    attached: Cell<bool>,
     input_ended: Cell<bool>,
     output: Cell<Output>,
     /// A write or a finish that waits for the backlog to leave.
@@ -69,19 +71,22 @@ impl Duplex {
         let this = Rc::new(Self {
             link,
             feed,
+            attached: false.into(),
             input_ended: false.into(),
             output: output.into(),
             waiting: None.into(),
         });
         let handle = Rc::downgrade(&this);
-        later(move |lp| {
-            this.link.attach(lp, &this);
-            this.settle(lp);
-        });
+        later(move |lp| this.settle(lp));
         (handle, reader)
     }
 
     fn settle(self: &Rc<Self>, lp: &mut Loop) {
+        if self.link.is_closed() {
+            return;
+        } else if !self.attached.replace(true) {
+            self.link.attach(lp, self);
+        }
         self.link.flush(lp);
         if self.output.get() == Output::Finishing && self.link.is_drained() {
             self.output.set(Output::Finished);
@@ -96,6 +101,14 @@ impl Duplex {
         }
         let this = Rc::downgrade(self);
         self.link.fill(lp, &self.feed, move |lp| _ = this.upgrade().map(|this| this.settle(lp)));
+    }
+}
+
+impl Drop for Duplex {
+    fn drop(&mut self) {
+        if self.output.get() != Output::Finished {
+            self.link.reset_on_close();
+        }
     }
 }
 
@@ -159,7 +172,6 @@ impl Sink for Outlet {
                     io::ErrorKind::ConnectionAborted,
                     "the writer was dropped unfinished",
                 )));
-                duplex.link.reset_on_close();
                 duplex.link.close(lp);
             }
         });

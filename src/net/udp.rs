@@ -1,17 +1,15 @@
 //! Datagrams.
 
-use std::cell::Cell;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::panic::Location;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use crate::error::context;
-use crate::reactor::{Callback, Loop, OpId, Site, Stored};
+use crate::reactor::{Callback, Loop, OpId, Site, Steps, Stored};
 use crate::sys::{Fd, Op, Readiness};
 
 const MAX_DATAGRAM_BYTES: usize = 64 << 10;
@@ -78,12 +76,9 @@ impl UdpSocket {
         lp: &mut Loop,
         on_message: impl FnMut(&mut Loop, &[u8], SocketAddr) + 'static,
     ) -> OpId {
-        let poll = Rc::new(Cell::new(None));
-        let latest = Rc::clone(&poll);
-        let id = lp.cancellable(move |lp| _ = latest.get().map(|poll| lp.cancel(poll)));
-        let (socket, buffer, site) = (self.clone(), vec![0; MAX_DATAGRAM_BYTES], Location::caller());
-        Box::new(Receiver { socket, buffer, on_message, site, id, poll }).wait(lp);
-        id
+        let (steps, buffer, site) = (Steps::new(lp), vec![0; MAX_DATAGRAM_BYTES], Location::caller());
+        Box::new(Receiver { socket: self.clone(), buffer, on_message, site, steps: steps.clone() }).wait(lp);
+        steps.id
     }
 }
 
@@ -92,19 +87,21 @@ struct Receiver<F> {
     buffer: Vec<u8>,
     on_message: F,
     site: Site,
-    id: OpId,
-    poll: Rc<Cell<Option<OpId>>>,
+    steps: Steps,
 }
 
 impl<F: FnMut(&mut Loop, &[u8], SocketAddr) + 'static> Receiver<F> {
     fn wait(self: Box<Self>, lp: &mut Loop) {
-        let latest = Rc::clone(&self.poll);
-        latest.set(Some(lp.start(self.socket.poll(Readiness::Readable), |lp, _| self.receive(lp))));
+        if lp.is_pending(self.steps.id) {
+            self.steps
+                .clone()
+                .await_step(lp.start(self.socket.poll(Readiness::Readable), |lp, _| self.receive(lp)));
+        }
     }
 
     fn receive(mut self: Box<Self>, lp: &mut Loop) {
         for _ in 0..DATAGRAMS_PER_TURN {
-            if !lp.is_pending(self.id) {
+            if !lp.is_pending(self.steps.id) {
                 return;
             }
             let Ok((length, from)) = self.socket.socket.recv_from(&mut self.buffer) else { break };

@@ -7,7 +7,7 @@ pub struct Validators<'a> {
     /// A strong tag, with its quotes.
     pub tag: &'a str,
     /// In whole seconds.
-    pub modified: SystemTime,
+    pub modified: Option<SystemTime>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -41,12 +41,14 @@ pub fn evaluate<'a>(
             range = Some(value);
         }
     }
-    if matched.or_else(|| Some(current.modified <= date(unmodified_since?)?)) == Some(false) {
+    if matched.or_else(|| Some(current.modified? <= date(unmodified_since?)?)) == Some(false) {
         Verdict::Failed
-    } else if none_matched.or_else(|| Some(current.modified > date(modified_since?)?)) == Some(false) {
+    } else if none_matched.or_else(|| Some(current.modified? > date(modified_since?)?)) == Some(false) {
         Verdict::NotModified
     } else {
-        let applies = |value: &[u8]| value == current.tag.as_bytes() || date(value) == Some(current.modified);
+        let applies = |value: &[u8]| {
+            value == current.tag.as_bytes() || date(value).is_some_and(|date| Some(date) == current.modified)
+        };
         Verdict::Proceed(range.filter(|_| if_range.is_none_or(applies)))
     }
 }
@@ -70,7 +72,8 @@ mod tests {
 
     #[test]
     fn tags_come_before_dates_and_failures_before_both() {
-        let current = Validators { tag: "\"t\"", modified: SystemTime::UNIX_EPOCH + Duration::from_secs(60) };
+        let current =
+            Validators { tag: "\"t\"", modified: Some(SystemTime::UNIX_EPOCH + Duration::from_secs(60)) };
         let (before, exact) = ("Thu, 01 Jan 1970 00:00:59 GMT", "Thu, 01 Jan 1970 00:01:00 GMT");
         let cases: [(&[(&str, &str)], _); 11] = [
             (&[("If-None-Match", "\"a\", W/\"t\"")], NotModified),

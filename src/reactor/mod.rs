@@ -26,7 +26,7 @@ pub(crate) use callback::{Site, Stored, later};
 pub use guard::Stall;
 pub use offload::Lane;
 pub use ops::OpId;
-pub(crate) use ops::Subscriber;
+pub(crate) use ops::{Steps, Subscriber};
 pub use remote::Remote;
 pub use signal::Signal;
 pub use store::Key;

@@ -104,8 +104,9 @@ impl<W: FnOnce() -> T + Send, T: Send> Job for Task<W, T> {
         }
     }
 
+    /// What the work holds is let go now, since its turn on a stalled lane may never come.
     fn withdraw(&self) -> bool {
-        !self.claimed.swap(true, Ordering::Relaxed)
+        !self.claimed.swap(true, Ordering::Relaxed) && take(&self.work).is_some()
     }
 }
 

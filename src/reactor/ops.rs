@@ -1,5 +1,6 @@
 //! Starting and cancelling operations.
 
+use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
 
@@ -93,5 +94,25 @@ impl Loop {
         let spent = self.cancellable(|_| ());
         self.settle(spent);
         spent
+    }
+}
+
+/// One id for a run of operations, each started when the last has ended.
+#[derive(Clone)]
+pub(crate) struct Steps {
+    pub id: OpId,
+    current: Rc<Cell<Option<OpId>>>,
+}
+
+impl Steps {
+    pub fn new(lp: &mut Loop) -> Self {
+        let current = Rc::new(Cell::new(None));
+        let on_cancel = Rc::clone(&current);
+        Self { id: lp.cancellable(move |lp| _ = on_cancel.get().map(|step| lp.cancel(step))), current }
+    }
+
+    /// Notes the operation that a cancel has to end.
+    pub fn await_step(&self, step: OpId) {
+        self.current.set(Some(step));
     }
 }

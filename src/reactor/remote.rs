@@ -29,13 +29,13 @@ pub(super) struct Mailbox {
 impl Mailbox {
     /// `false` if the loop has ended.
     pub fn send(&self, message: Message) -> bool {
+        let open = !self.closed.load(SeqCst);
         self.messages.push(message);
         self.wake();
-        let closed = self.closed.load(SeqCst);
-        if closed {
+        if self.closed.load(SeqCst) {
             self.discard();
         }
-        !closed
+        open
     }
 
     fn wake(&self) {
@@ -135,7 +135,7 @@ impl Remote {
     /// Queues `callback` for the loop's next turn. Callbacks from one thread run in order.
     ///
     /// # Errors
-    /// If the loop has ended.
+    /// If the loop has ended. One that is stopped just after this drops the callback uncalled.
     #[track_caller]
     pub fn post(&self, callback: impl FnOnce(&mut Loop) + Send + 'static) -> io::Result<()> {
         let sent = self.mailbox.send(Message::Call(Location::caller(), Box::new(callback)));

@@ -54,22 +54,18 @@ struct State {
 impl Feed {
     pub fn push(&self, chunk: Bytes) {
         let mut state = self.0.0.borrow_mut();
-        if !chunk.is_empty() && !state.abandoned {
+        if !chunk.is_empty() && !state.abandoned && !state.ended {
             state.weight += chunk.len() + CHUNK_OVERHEAD_BYTES;
             state.chunks.push_back(chunk);
-            state.deliver();
+            drop(state);
+            self.0.deliver();
         }
     }
 
     /// The reader sees `result` after the chunks that are queued. Only the first call counts.
     pub fn end(&self, result: io::Result<()>) {
-        let mut state = self.0.0.borrow_mut();
-        if !std::mem::replace(&mut state.ended, true) {
-            state.failure = result.err();
-            state.deliver();
-        }
-        let _producer = state.producer.take();
-        drop(state);
+        self.0.end(result);
+        let _producer = self.0.0.borrow_mut().producer.take();
     }
 
     pub fn is_full(&self) -> bool {
@@ -102,6 +98,15 @@ impl Feed {
         drop(state);
     }
 
+    fn break_off(&self) {
+        if !self.0.0.borrow().ended {
+            self.end(Err(io::Error::new(
+                io::ErrorKind::UnexpectedEof,
+                "the stream was dropped before its end",
+            )));
+        }
+    }
+
     fn outcome(&self) -> io::Result<()> {
         if self.is_abandoned() {
             Err(io::Error::new(io::ErrorKind::BrokenPipe, "the reader has gone"))
@@ -113,32 +118,43 @@ impl Feed {
 
 impl Drop for Feed {
     fn drop(&mut self) {
-        if !self.0.0.borrow().ended {
-            self.end(Err(io::Error::new(
-                io::ErrorKind::UnexpectedEof,
-                "the stream was dropped before its end",
-            )));
-        }
+        self.break_off();
     }
 }
 
-impl State {
-    fn deliver(&mut self) {
-        let Some(consumer) = self.consumer.take_if(|_| self.ended || !self.chunks.is_empty()) else { return };
-        let pulled = match self.chunks.pop_front() {
+// Nothing here is borrowed while a callback is handed to `later`, which may drop it, and the reader or
+// the feed with it.
+impl Shared {
+    fn end(&self, result: io::Result<()>) {
+        let mut state = self.0.borrow_mut();
+        if !std::mem::replace(&mut state.ended, true) {
+            state.failure = result.err();
+        }
+        drop(state);
+        self.deliver();
+    }
+
+    fn deliver(&self) {
+        let mut state = self.0.borrow_mut();
+        let ready = state.ended || !state.chunks.is_empty();
+        let Some(consumer) = state.consumer.take_if(|_| ready) else { return };
+        let pulled = match state.chunks.pop_front() {
             Some(chunk) => {
-                self.weight -= chunk.len() + CHUNK_OVERHEAD_BYTES;
+                state.weight -= chunk.len() + CHUNK_OVERHEAD_BYTES;
                 Ok(Some(chunk))
             }
-            None => self.failure.take().map_or(Ok(None), Err),
+            None => state.failure.take().map_or(Ok(None), Err),
         };
+        drop(state);
         later(|lp| consumer.call(lp, pulled));
     }
 
-    fn wake_producer(&mut self) {
-        if let Some(producer) = self.producer.take() {
-            later(|lp| producer.call(lp, ()));
-        }
+    fn wake_producer(&self) {
+        let mut state = self.0.borrow_mut();
+        let due = state.abandoned || (state.awaits_room && state.weight < FULL_BYTES);
+        let Some(producer) = state.producer.take_if(|_| due) else { return };
+        drop(state);
+        later(|lp| producer.call(lp, ()));
     }
 }
 
@@ -146,25 +162,22 @@ impl Source for Shared {
     fn pull(self: Rc<Self>, _: &mut Loop, done: Stored<Pulled>) {
         let mut state = self.0.borrow_mut();
         (state.asked, state.consumer) = (true, Some(done));
-        state.deliver();
-        if state.awaits_room && state.weight < FULL_BYTES {
-            state.wake_producer();
-        }
+        drop(state);
+        self.deliver();
+        self.wake_producer();
     }
 
     fn cancel(self: Rc<Self>, _: &mut Loop) {
-        let mut state = self.0.borrow_mut();
-        (state.ended, state.failure) = (true, Some(crate::error::cancelled()));
-        state.deliver();
+        self.end(Err(crate::error::cancelled()));
     }
 
     fn abandon(self: Rc<Self>) {
         let mut state = self.0.borrow_mut();
         (state.abandoned, state.weight) = (true, 0);
         state.chunks.clear();
-        state.wake_producer();
         let _consumer = state.consumer.take();
         drop(state);
+        self.wake_producer();
     }
 }
 
@@ -182,5 +195,9 @@ impl Sink for Feed {
     fn finish(self: Rc<Self>, lp: &mut Loop, done: Stored<io::Result<()>>) {
         self.end(Ok(()));
         done.call_soon(lp, self.outcome());
+    }
+
+    fn abort(self: Rc<Self>) {
+        self.break_off();
     }
 }

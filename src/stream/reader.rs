@@ -1,5 +1,6 @@
 //! The reading end of a stream, and the usual ways to consume one.
 
+use std::cell::Cell;
 use std::io;
 use std::panic::Location;
 use std::rc::Rc;
@@ -17,7 +18,7 @@ pub(crate) trait Source {
     /// Called again only after `done` has run, which it must not do inside this call.
     fn pull(self: Rc<Self>, lp: &mut Loop, done: Stored<Pulled>);
 
-    /// Makes a pull that could wait for ever, and every later one, end soon with an error.
+    /// Makes a pull that is pending end soon, if it could wait for ever.
     fn cancel(self: Rc<Self>, _: &mut Loop) {}
 
     /// The reader was dropped. A pull that is pending need not complete.
@@ -50,11 +51,6 @@ impl Reader {
     #[track_caller]
     pub(crate) fn pull(&self, lp: &mut Loop, done: impl Callback<Pulled>) {
         Rc::clone(&self.source).pull(lp, Stored::new(done));
-    }
-
-    fn cancellable(&self, lp: &mut Loop) -> OpId {
-        let source = Rc::downgrade(&self.source);
-        lp.cancellable(move |lp| _ = source.upgrade().map(|source| source.cancel(lp)))
     }
 
     /// Reads the next chunk, and gives the reader back with it. `None` is the end.
@@ -130,8 +126,15 @@ impl Reader {
     /// If either side fails, the other is dropped.
     #[track_caller]
     pub fn pipe(self, lp: &mut Loop, writer: Writer, done: impl Callback<io::Result<u64>>) -> OpId {
-        let id = self.cancellable(lp);
-        Box::new(Pipe { copied: 0, id, done: Stored::new(done) }).read(lp, self, writer);
+        let pipe = Rc::new(Pipe { copied: Cell::new(0), done: Cell::new(None) });
+        let (on_cancel, source, sink) = (Rc::clone(&pipe), Rc::downgrade(&self.source), writer.sink());
+        let id = lp.cancellable(move |lp| {
+            source.upgrade().into_iter().for_each(|source| source.cancel(lp));
+            sink.upgrade().into_iter().for_each(|sink| sink.abort());
+            on_cancel.end(lp, Err(cancelled()));
+        });
+        pipe.done.set(Some((id, Stored::new(done))));
+        pipe.read(lp, self, writer, id);
         id
     }
 }
@@ -167,7 +170,8 @@ impl<S: 'static> Flowing<S> {
     /// Starts the flow. `done` gets the state back at the end of the stream, or an error if it is cancelled.
     #[track_caller]
     pub fn on_end(self, lp: &mut Loop, done: impl Callback<io::Result<S>>) -> OpId {
-        let id = self.reader.cancellable(lp);
+        let source = Rc::downgrade(&self.reader.source);
+        let id = lp.cancellable(move |lp| _ = source.upgrade().map(|source| source.cancel(lp)));
         Self::flow(Box::new((self, Stored::new(done))), lp, id);
         id
     }
@@ -191,31 +195,33 @@ impl<S: 'static> Flowing<S> {
 }
 
 struct Pipe {
-    copied: u64,
-    id: OpId,
-    done: Stored<io::Result<u64>>,
+    copied: Cell<u64>,
+    done: Cell<Option<(OpId, Stored<io::Result<u64>>)>>,
 }
 
 impl Pipe {
-    fn read(self: Box<Self>, lp: &mut Loop, reader: Reader, writer: Writer) {
-        reader.read(lp, |lp, read| match read {
-            _ if !lp.is_pending(self.id) => self.end(lp, Err(cancelled())),
-            Ok(Some((chunk, reader))) => self.write(lp, chunk, reader, writer),
-            Ok(None) => writer.finish(lp, |lp, finished| self.end(lp, finished)),
+    fn read(self: Rc<Self>, lp: &mut Loop, reader: Reader, writer: Writer, id: OpId) {
+        reader.read(lp, move |lp, read| match read {
+            _ if !lp.is_pending(id) => {}
+            Ok(Some((chunk, reader))) => self.write(lp, chunk, reader, writer, id),
+            Ok(None) => writer.finish(lp, move |lp, finished| self.end(lp, finished)),
             Err(error) => self.end(lp, Err(error)),
         });
     }
 
-    fn write(mut self: Box<Self>, lp: &mut Loop, chunk: Bytes, reader: Reader, writer: Writer) {
-        self.copied += chunk.len() as u64;
-        writer.write(lp, chunk, |lp, written| match written {
-            Ok(writer) => self.read(lp, reader, writer),
+    fn write(self: Rc<Self>, lp: &mut Loop, chunk: Bytes, reader: Reader, writer: Writer, id: OpId) {
+        self.copied.update(|copied| copied + chunk.len() as u64);
+        writer.write(lp, chunk, move |lp, written| match written {
+            _ if !lp.is_pending(id) => {}
+            Ok(writer) => self.read(lp, reader, writer, id),
             Err(error) => self.end(lp, Err(error)),
         });
     }
 
-    fn end(self, lp: &mut Loop, outcome: io::Result<()>) {
-        lp.settle(self.id);
-        self.done.call(lp, outcome.map(|()| self.copied));
+    fn end(&self, lp: &mut Loop, outcome: io::Result<()>) {
+        if let Some((id, done)) = self.done.take() {
+            lp.settle(id);
+            done.call(lp, outcome.map(|()| self.copied.get()));
+        }
     }
 }

@@ -13,7 +13,7 @@ pub(crate) trait Sink {
 
     fn finish(self: Rc<Self>, lp: &mut Loop, done: Stored<io::Result<()>>);
 
-    /// The writer was dropped unfinished.
+    /// The writer was dropped unfinished, or given up. A call that is pending need not complete.
     fn abort(self: Rc<Self>) {}
 }
 
@@ -26,6 +26,11 @@ pub struct Writer(Option<Rc<dyn Sink>>);
 impl Writer {
     pub(crate) fn new(sink: Rc<dyn Sink>) -> Self {
         Self(Some(sink))
+    }
+
+    /// A way to abort it while a write has it.
+    pub(super) fn sink(&self) -> std::rc::Weak<dyn Sink> {
+        Rc::downgrade(self.0.as_ref().expect("taken only by `finish`"))
     }
 
     /// Writes `chunk`, and gives the writer back when there is room for more.

@@ -104,6 +104,8 @@ impl<T> Driver<T> {
             }
             self.slots.remove(reaped.ticket);
         };
+        // The only signal that reaches a kernel worker is that of a cancel.
+        let result = if result == -libc::EINTR { -libc::ECANCELED } else { result };
         let result = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
         let count = result.as_ref().ok().copied();
         let handed = |op: &Op| {

@@ -50,9 +50,8 @@ pub fn listen(config: &Path) -> io::Result<Listener> {
         is_private(directory) && eaccess(directory, AccessFlags::W_OK).is_ok()
     };
     let socket = candidates(config)?.into_iter().find(|socket| socket.parent().is_some_and(usable));
-    Listener::bind_unix_blocking(
-        &socket.ok_or_else(|| io::Error::other("there is no private directory to put it in"))?,
-    )
+    let socket = socket.ok_or_else(|| io::Error::other("there is no private directory to put it in"))?;
+    crate::process::bind_patiently(|| Listener::bind_unix_blocking(&socket))
 }
 
 /// Sends `request`, a method and a path, and prints the answer.

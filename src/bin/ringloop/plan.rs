@@ -55,7 +55,7 @@ pub struct Route {
 #[derive(Clone)]
 pub enum Action {
     Files(Directory),
-    Redirect { target: String, temporary: bool },
+    Redirect { target: String, temporary: bool, cache_control: String },
 }
 
 /// Headers that differ from file to file.
@@ -137,6 +137,13 @@ impl Planner<'_> {
         let (source, mut ports) = (self.source, Vec::<Port>::new());
         for (index, site) in source.config.site.iter().enumerate() {
             for address in site.listen.iter().map(|listen| self.address(listen)) {
+                if let Some(wider) = ports.iter().find(|port| overlap(&port.address, &address)) {
+                    let problem = format!(
+                        "{address} overlaps {}; use one of them, and tell the sites apart by `hosts`",
+                        wider.address
+                    );
+                    return Err(source.error(site, problem));
+                }
                 let position = ports.iter().position(|port| port.address == address).unwrap_or_else(|| {
                     ports.push(Port {
                         address: address.clone(),
@@ -253,9 +260,11 @@ impl Planner<'_> {
             (None, Some(_)) if options != Options::default() => {
                 return Err(source.error(prefix, "this route has settings for files, but it is a `redirect`"));
             }
-            (None, Some(target)) => {
-                Action::Redirect { target: self.redirect_target(target)?, temporary: route.temporary }
-            }
+            (None, Some(target)) => Action::Redirect {
+                target: self.redirect_target(target)?,
+                temporary: route.temporary,
+                cache_control: cache_control(&headers),
+            },
             _ => return Err(source.error(prefix, "a route needs exactly one of `dir` and `redirect`")),
         };
         let realm = self.realm(route.auth.as_ref())?.or(realm.cloned());
@@ -305,12 +314,7 @@ impl Planner<'_> {
         headers: &Headers,
     ) -> io::Result<Directory> {
         let path = self.source.resolve(dir);
-        let values = headers.iter().filter(|(name, _)| name.eq_ignore_ascii_case("Cache-Control"));
-        let cache_control =
-            Vec::from_iter(values.map(|(_, value)| String::from_utf8_lossy(value))).join(", ");
-        if !cache_control.is_empty() {
-            options.cache_control = cache_control;
-        }
+        options.cache_control = cache_control(headers);
         let needed = if options.list { AccessFlags::X_OK | AccessFlags::R_OK } else { AccessFlags::X_OK };
         let problem = |problem| self.source.error(dir, format!("cannot serve {}: {problem}", path.display()));
         eaccess(&path.join("."), needed).map_err(|errno| problem(errno.desc().into()))?;
@@ -342,8 +346,22 @@ impl Planner<'_> {
     }
 }
 
-/// It goes to the file handler instead, so that an error is never cached by it.
+fn cache_control(headers: &Headers) -> String {
+    let values = headers.iter().filter(|(name, _)| name.eq_ignore_ascii_case("Cache-Control"));
+    let joined = Vec::from_iter(values.map(|(_, value)| String::from_utf8_lossy(value))).join(", ");
+    if joined.is_empty() { Options::default().cache_control } else { joined }
+}
+
+/// It goes to the route's action instead, so that an error is never cached by it.
 fn without_cache_control(mut headers: Headers) -> Headers {
     headers.remove("Cache-Control");
     headers
+}
+
+/// Whether one of two different addresses takes in the other, so that they cannot both be bound.
+fn overlap(a: &Address, b: &Address) -> bool {
+    a.tcp().zip(b.tcp()).is_some_and(|(a, b)| {
+        let same_port = a.port() == b.port() && a.port() != 0 && a.is_ipv4() == b.is_ipv4();
+        same_port && a.ip().is_unspecified() != b.ip().is_unspecified()
+    })
 }

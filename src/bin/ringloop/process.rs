@@ -1,9 +1,12 @@
-//! The process's limit on open files.
+//! The process's descriptors: how many it may have, and getting its listeners.
 
+use std::io;
 use std::os::fd::AsFd;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use ringloop::net::Listener;
 
 /// The soft limit, raised to the hard one when it is first asked for.
 pub static OPEN_FILES: LazyLock<usize> = LazyLock::new(|| {
@@ -25,4 +28,19 @@ pub fn reserve_descriptors(connections: usize) {
     {
         let _ = nix::unistd::close(copy);
     }
+}
+
+/// Tries for a moment while the address is in use. The kernel takes a killed process's rings apart after
+/// that process has gone, and its listeners stay open until then. This blocks.
+#[expect(clippy::disallowed_methods, reason = "runs before the loops, or off them")]
+pub fn bind_patiently(bind: impl Fn() -> io::Result<Listener>) -> io::Result<Listener> {
+    for _ in 0..25 {
+        match bind() {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                std::thread::sleep(Duration::from_millis(20))
+            }
+            bound => return bound,
+        }
+    }
+    bind()
 }

@@ -35,6 +35,8 @@ struct Site {
     top: Option<Rc<Route>>,
     below: HashMap<Box<[u8]>, Rc<Route>>,
     longest_prefix: usize,
+    /// The prefixes below the top that need a password, in lower case.
+    guarded: Vec<String>,
 }
 
 struct Route {
@@ -108,7 +110,7 @@ impl Handlers {
         let rest = path.strip_prefix(&route.prefix).expect("the route was chosen by this prefix");
         match &route.action {
             Action::Files(directory) => self.0.files.serve(lp, directory, rest, request, response),
-            Action::Redirect { target, temporary } => {
+            Action::Redirect { target, temporary, cache_control } => {
                 // Clients repeat a POST as a GET after 301 and 302.
                 let status = match (matches!(*request.method(), Method::GET | Method::HEAD), temporary) {
                     (true, false) => StatusCode::MOVED_PERMANENTLY,
@@ -116,9 +118,8 @@ impl Handlers {
                     (false, false) => StatusCode::PERMANENT_REDIRECT,
                     (false, true) => StatusCode::TEMPORARY_REDIRECT,
                 };
-                response
-                    .header("Location", location(target, rest, request.query_string()))
-                    .send_status(lp, status);
+                let response = response.status(status).header("Cache-Control", cache_control);
+                response.header("Location", location(target, rest, request.query_string())).send(lp, ());
             }
         }
     }
@@ -188,6 +189,8 @@ impl Site {
             (prefix.clone(), Rc::new(Route { prefix, headers: shared(&route.headers), realm, action }))
         };
         let mut below: HashMap<_, _> = site.routes.iter().map(route).collect();
+        let guarded = site.routes.iter().filter(|route| route.realm.is_some() && !route.prefix.is_empty());
+        let guarded = guarded.map(|route| folded(&route.prefix)).collect();
         let longest_prefix = below.keys().map(|prefix| prefix.len()).max().unwrap_or(0);
         Self {
             name: site.name.clone(),
@@ -195,6 +198,7 @@ impl Site {
             top: below.remove(&[][..]),
             below,
             longest_prefix,
+            guarded,
         }
     }
 
@@ -203,6 +207,20 @@ impl Site {
         let mut ends = (1..=path.len().min(self.longest_prefix))
             .rev()
             .filter(|&end| path.get(end).is_none_or(|&next| next == b'/'));
-        ends.find_map(|end| self.below.get(&path[..end])).or(self.top.as_ref())
+        let route = ends.find_map(|end| self.below.get(&path[..end])).or(self.top.as_ref())?;
+        (self.guarded.is_empty() || !self.evades_password(route, path)).then_some(route)
     }
+
+    /// On a filesystem that ignores case, an open `/` would serve `/PRIVATE` from the guarded `/private`.
+    fn evades_password(&self, chosen: &Route, path: &[u8]) -> bool {
+        let (path, chosen) = (folded(path), folded(&chosen.prefix));
+        let is_below = |prefix: &String| {
+            path.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        self.guarded.iter().any(|prefix| prefix.len() > chosen.len() && is_below(prefix))
+    }
+}
+
+fn folded(path: &[u8]) -> String {
+    String::from_utf8_lossy(path).to_lowercase()
 }

@@ -49,7 +49,7 @@ pub(super) struct Form {
     /// Those of the headers that a 304 repeats.
     pub validators: Headers,
     pub tag: Box<str>,
-    pub modified: SystemTime,
+    pub modified: Option<SystemTime>,
     pub length: u64,
     pub coding: Option<Coding>,
     pub origin: Origin,

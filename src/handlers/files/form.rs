@@ -8,7 +8,7 @@ use super::cache::Entry;
 use super::coding::Coding;
 use super::disk::{Opened, Stamp, Stop};
 use super::entry::{Digest, Form, Origin, Role};
-use super::load::Order;
+use super::load::{Effort, Order};
 use super::locate::{Locator, Target, with_suffix};
 use super::media::MediaType;
 use crate::http::Headers;
@@ -25,6 +25,9 @@ const MAX_AWAITED_BYTES: usize = 256 << 10;
 
 /// A checkout writes a file and its sibling in either order, moments apart.
 const SIBLING_SLACK: Duration = Duration::from_secs(2);
+
+/// Reproducible builds date every version 1970 or, for zip's sake, 1 January 1980. That says nothing.
+const PLACEHOLDER_TIMES: Duration = Duration::from_secs(315_619_200);
 
 pub(super) struct Maker<'a, 'b> {
     pub order: &'a Order,
@@ -97,7 +100,8 @@ impl Maker<'_, '_> {
             Digest::of(&fastrand::u128(..).to_le_bytes()).tag()
         };
 
-        let modified = httpdate::HttpDate::from(plain_stamp.modified.min(SystemTime::now()));
+        let dated = plain_stamp.modified > SystemTime::UNIX_EPOCH + PLACEHOLDER_TIMES;
+        let modified = dated.then(|| httpdate::HttpDate::from(plain_stamp.modified.min(SystemTime::now())));
         let validators = self.validators(target, &tag, varies);
         let mut headers = validators.clone();
         headers.push("Content-Type", media.header_value().as_bytes());
@@ -106,11 +110,11 @@ impl Maker<'_, '_> {
             headers.push("Content-Encoding", coding.name());
         }
         if !matches!(self.order.key.variant.role, Role::ErrorPage(_)) {
-            headers.push("Last-Modified", modified.to_string());
+            modified.inspect(|modified| headers.push("Last-Modified", modified.to_string()));
             headers.push("Accept-Ranges", "bytes");
         }
         let length = bytes.as_ref().map_or(stamp.size, |bytes| bytes.len() as u64);
-        let modified = modified.into();
+        let modified = modified.map(Into::into);
         Ok(Some(Made {
             form: Form { headers, validators, tag, modified, length, coding, origin, provisional },
             file,
@@ -141,7 +145,9 @@ impl Maker<'_, '_> {
 
     /// The earlier form, where no event says whether the file has changed and its stamp says not.
     fn unchanged(&self, origin: &Origin) -> Option<Form> {
-        let previous = self.previous.filter(|previous| previous.basis.is_none() && !self.order.patient)?;
+        let previous = self
+            .previous
+            .filter(|previous| previous.basis.is_none() && self.order.effort == Effort::Quick)?;
         let form = previous.found.form()?;
         let old = &form.origin;
         let same =
@@ -196,14 +202,17 @@ impl Maker<'_, '_> {
     }
 
     fn compress(&self, plain: &[u8], digest: Digest) -> std::io::Result<Compression> {
-        let Order { cache, key, patient, .. } = self.order;
+        let Order { cache, key, effort, .. } = self.order;
+        let patient = *effort == Effort::Patient;
         let forced = key.variant.accepted.refuses_plain();
         let Some(coding) =
             key.variant.accepted.codings().next().filter(|_| forced || plain.len() >= MIN_COMPRESSED_BYTES)
         else {
             return Ok(Compression::Never);
         };
-        if let Some(packed) = cache.store.compressed(digest, coding) {
+        if *effort == Effort::None {
+            return Ok(Compression::Later);
+        } else if let Some(packed) = cache.store.compressed(digest, coding) {
             return Ok(Compression::Done(coding, packed));
         }
         let same_bytes =
@@ -213,8 +222,8 @@ impl Maker<'_, '_> {
         }
         // What cannot be kept would have to be compressed for every request.
         let worthwhile = cache.store.would_admit(plain.len() / 3, self.uses())
-            && (*patient || plain.len() <= MAX_AWAITED_BYTES);
-        let Some(_permit) = worthwhile.then(|| cache.compressors.take(*patient)).flatten() else {
+            && (patient || plain.len() <= MAX_AWAITED_BYTES);
+        let Some(_permit) = worthwhile.then(|| cache.compressors.take(patient)).flatten() else {
             return Ok(Compression::Later);
         };
         let packed = coding.compress(plain)?;

@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use super::coding::weighted;
 use super::directory::is_hidden;
-use super::disk::{Kind, Place, Stamp, Stop, Walk};
+use super::disk::{Kind, Mounts, Pinned, Place, Stamp, Stop, Walk};
 use super::lanes::Work;
 use super::locate::{Locator, relative};
 use super::{Call, Inner, fail};
@@ -94,7 +94,7 @@ struct Row {
     #[serde(rename = "type")]
     kind: &'static str,
     size: Option<u64>,
-    modified: String,
+    modified: Option<String>,
 }
 
 struct Heading {
@@ -122,17 +122,17 @@ pub(super) fn send(lp: &mut Loop, files: &Inner, path: &[u8], Call { root, reque
         (View::of(&request), Arc::clone(&files.index.cache), Arc::clone(root), relative(path).to_owned());
     let title = percent_encoding::percent_decode_str(request.path()).decode_utf8_lossy().into_owned();
     let media = if view.json { "application/json" } else { "text/html; charset=utf-8" };
-    let place = root.path.join(&name);
+    let (place, cache_control) = (root.path.join(&name), root.options.cache_control.clone());
     let job = move |mounts: &_, passage: &_| {
         let mut locator = Locator { root: &root, walk: Walk::new(&cache.watcher, mounts, passage) };
         locator.walk.stop_watching();
-        let page = Lister { base: locator.base()?, locator, name: &name }.page(&view, &title)?;
+        let page = Lister { base: locator.base()?, locator, mounts, name: &name }.page(&view, &title)?;
         Ok(if view.json { serde_json::to_string(&page)? } else { page.render().map_err(io::Error::other)? })
     };
     files.lanes.run(lp, Work::Listings, &place.clone(), job, move |lp, page| match page {
         Ok((page, _)) => response
             .header("Content-Type", media)
-            .header("Cache-Control", "no-cache")
+            .header("Cache-Control", cache_control)
             .header("Vary", "Accept")
             .header("X-Content-Type-Options", "nosniff")
             .send(lp, page),
@@ -145,6 +145,7 @@ pub(super) fn send(lp: &mut Loop, files: &Inner, path: &[u8], Call { root, reque
 
 struct Lister<'a> {
     locator: Locator<'a>,
+    mounts: &'a Mounts,
     base: Place,
     name: &'a Path,
 }
@@ -152,11 +153,17 @@ struct Lister<'a> {
 impl Lister<'_> {
     fn page(mut self, view: &View, title: &str) -> Result<Page, Stop> {
         let directory = self.locator.directory(&self.base, self.name)?.ok_or(io::ErrorKind::NotFound)?.path;
-        let mut items = self.read(&directory)?;
+        let pinned = Pinned::new(&directory)?;
+        let mut items = self.read(&pinned.path)?;
+        // A mount is not asked about, since it may hang.
+        let stamp = |name| {
+            self.mounts
+                .at(&directory.join(&name))
+                .is_none()
+                .then(|| Stamp::of(&pinned.path.join(name)).ok())?
+        };
         let details = |item: &Item| {
-            item.details.or_else(|| {
-                Stamp::of(&directory.join(&item.name)).ok().map(|stamp| (stamp.size, stamp.modified))
-            })
+            item.details.or_else(|| stamp(item.name.clone()).map(|stamp| (stamp.size, stamp.modified)))
         };
         if view.column != Column::Name {
             items.iter_mut().for_each(|item| item.details = details(item));
@@ -175,7 +182,7 @@ impl Lister<'_> {
             previous: (view.page > 1).then(|| View { page: view.page - 1, ..*view }.link()),
             next: (view.page * PAGE_ENTRIES < items.len())
                 .then(|| View { page: view.page + 1, ..*view }.link()),
-            entries: shown.filter_map(|item| Some(Row::new(item, details(item)?))).collect(),
+            entries: shown.map(|item| Row::new(item, details(item))).collect(),
             has_parent: !self.name.as_os_str().is_empty(),
             headings: COLUMNS.map(heading),
         })
@@ -235,7 +242,8 @@ fn natural(a: &[u8], b: &[u8]) -> Ordering {
 }
 
 impl Row {
-    fn new(item: &Item, (size, modified): (u64, SystemTime)) -> Self {
+    fn new(item: &Item, details: Option<(u64, SystemTime)>) -> Self {
+        let (size, modified) = details.unzip();
         const YEAR_9999: std::time::Duration = std::time::Duration::from_secs(253_402_300_799);
         Self {
             name: item.name.to_string_lossy().into_owned(),
@@ -245,9 +253,10 @@ impl Row {
                 if item.is_directory { "/" } else { "" }
             ),
             kind: if item.is_directory { "directory" } else { "file" },
-            size: (!item.is_directory).then_some(size),
-            modified: humantime::format_rfc3339_seconds(modified.min(SystemTime::UNIX_EPOCH + YEAR_9999))
-                .to_string(),
+            size: size.filter(|_| !item.is_directory),
+            modified: modified.map(|time| {
+                humantime::format_rfc3339_seconds(time.min(SystemTime::UNIX_EPOCH + YEAR_9999)).to_string()
+            }),
         }
     }
 }

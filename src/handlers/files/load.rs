@@ -26,8 +26,18 @@ pub(super) struct Order {
     pub key: Key,
     /// The loop had taken in all events, so an entry that shows no change can be believed.
     pub caught_up: bool,
-    /// No request waits for this, so it may queue to compress.
-    pub patient: bool,
+    pub effort: Effort,
+}
+
+/// How far a look-up goes to compress.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Effort {
+    /// Only if that takes a moment, since a request waits.
+    Quick,
+    /// It may queue for its turn.
+    Patient,
+    /// Not at all: the compressed form has just found no room.
+    None,
 }
 
 pub(super) struct Loaded {
@@ -48,7 +58,16 @@ impl Order {
                 Locator { root: &self.root, walk: Walk::new(&self.cache.watcher, mounts, passage) };
             match self.look(&mut locator, previous.as_deref()) {
                 Ok(None) => {}
-                Ok(Some(seen)) => return Ok(self.keep(seen, locator.walk, previous.as_deref())?),
+                Ok(Some(seen)) => {
+                    let compressed = seen.found.form().is_some_and(|form| form.origin.compressed.is_some());
+                    let loaded = self.keep(seen, locator.walk, previous.as_deref())?;
+                    let refused = compressed && loaded.entry.blob.is_none();
+                    return if refused {
+                        Self { effort: Effort::None, ..self.clone() }.load(mounts, passage)
+                    } else {
+                        Ok(loaded)
+                    };
+                }
                 Err(Stop::Failed(error)) => {
                     let found = self.explain(error)?;
                     if matches!(found, Found::Forbidden) {
@@ -64,7 +83,7 @@ impl Order {
 
     /// Answers from an entry that another loop has made, or that has no bytes and is to get none.
     fn reuse(&self, entry: &Arc<Entry>, mounts: &Mounts, passage: &Passage) -> Option<Loaded> {
-        (self.caught_up && !self.patient && self.cache.is_current(entry)).then_some(())?;
+        (self.caught_up && self.effort == Effort::Quick && self.cache.is_current(entry)).then_some(())?;
         let source = match entry.found.form().filter(|_| entry.blob.is_none()) {
             None => None,
             Some(form)
@@ -126,6 +145,9 @@ impl Order {
         let Seen { found, file, mut bytes, expires } = seen;
         let (basis, watches) = walk.finish().unzip();
         let uses = previous.map_or(0, |previous| previous.uses.load(Relaxed)).saturating_add(1).into();
+        let digest = |found: &Found| found.form()?.origin.digest;
+        let shelved = self.effort != Effort::Quick
+            || previous.is_some_and(|old| old.shelved && digest(&old.found) == digest(&found));
         let quiet_seconds = found.form().map_or(0, |form| form.origin.stamp.quiet_time().as_secs()).into();
         let entry = Entry {
             key: self.key.clone(),
@@ -135,20 +157,16 @@ impl Order {
             expires,
             quiet_seconds,
             uses,
-            shelved: self.patient,
+            shelved,
             retired: false.into(),
         };
+        if self.cache.watcher.is_over_budget() {
+            self.cache.store.free_watches(entry.uses.load(Relaxed), |entry| self.cache.is_current(entry));
+        }
         let entry = self.cache.store.insert(entry, &mut bytes, watches);
-        let source = match (entry.found.form().filter(|_| entry.blob.is_none()), file) {
-            (Some(form), _) if form.origin.compressed.is_some() => {
-                let bytes = bytes.map(Into::into).or_else(|| Some(previous?.blob.as_ref()?.share()));
-                Some(Source::Memory(
-                    bytes.expect("a compressed form is new, or comes from an entry with bytes"),
-                ))
-            }
-            (Some(_), Some(file)) => Some(source_of(file, bytes)?),
-            _ => None,
-        };
+        let unheld =
+            entry.found.form().is_some_and(|form| entry.blob.is_none() && form.origin.compressed.is_none());
+        let source = file.filter(|_| unheld).map(|file| source_of(file, bytes)).transpose()?;
         Ok(Loaded { entry, source })
     }
 }

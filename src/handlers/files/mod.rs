@@ -42,7 +42,7 @@ pub use directory::{Directory, Options};
 use entry::{Found, Key, Role, Source, Variant};
 use foldhash::HashMap;
 use lanes::{Lanes, Work};
-use load::{Loaded, Order};
+use load::{Effort, Loaded, Order};
 use reply::Content;
 
 use crate::fs::Contents;
@@ -50,7 +50,7 @@ use crate::http::{CleanPath, Handler, Method, Request, Response, SavedRequest, S
 use crate::reactor::{Lane, Loop};
 
 /// Requests that may wait for one look-up.
-const MAX_WAITING: usize = 16_384;
+const MAX_WAITING: usize = 65_535;
 
 /// One loop's means of serving files. Clones are the same, and it can serve any number of directories.
 #[derive(Clone)]
@@ -192,10 +192,16 @@ impl Files {
     fn await_look_up(&self, lp: &mut Loop, root: &Arc<Root>, key: Key, waiting: Waiting) {
         let mut latecomers = self.0.latecomers.borrow_mut();
         match latecomers.get_mut(&key) {
-            Some(others) if others.len() >= MAX_WAITING => {
-                fail(lp, waiting.1, &io::ErrorKind::ResourceBusy.into())
+            Some(others) => {
+                if others.len().is_power_of_two() {
+                    others.retain(|(_, response)| !response.is_abandoned());
+                }
+                if others.len() < MAX_WAITING {
+                    others.push(waiting)
+                } else {
+                    fail(lp, waiting.1, &io::ErrorKind::ResourceBusy.into())
+                }
             }
-            Some(others) => others.push(waiting),
             None => {
                 drop(latecomers);
                 self.look_up(lp, root, key, vec![waiting]);
@@ -227,7 +233,8 @@ impl Files {
         let path = root.path.join(locate::relative(&key.path));
         let (cache, root, caught_up) =
             (Arc::clone(&index.cache), Arc::clone(root), index.catch_up(lp).is_some());
-        let order = Order { cache, root, key, caught_up, patient: work == Work::Compression };
+        let effort = if work == Work::Compression { Effort::Patient } else { Effort::Quick };
+        let order = Order { cache, root, key, caught_up, effort };
         lanes.run(lp, work, &path, move |mounts, passage| order.load(mounts, passage), done);
     }
 

@@ -26,7 +26,7 @@ pub use response::Response;
 use roster::{Place, Roster};
 
 use crate::net::{Address, Link, Listener, Stream};
-use crate::reactor::{Loop, OpId, Site, Stored, TimerId};
+use crate::reactor::{Loop, OpId, Site, Stored, TimerId, later};
 
 /// How long a closing server still takes requests on open connections: one may be on its way.
 const LAST_CALL: Duration = Duration::from_millis(500);
@@ -59,6 +59,7 @@ pub fn create_server(handler: impl Handler) -> Server {
         limits: Cell::new(limits),
         date: Cell::new(None),
         accepts: RefCell::default(),
+        entrances: Cell::new(0),
         sweeper: Cell::new(None),
         closing: Cell::new(false),
         on_closed: RefCell::default(),
@@ -84,6 +85,7 @@ struct Shared {
     /// The `Date` field's value, and until when it holds.
     date: Cell<Option<([u8; 29], Instant)>>,
     accepts: RefCell<Vec<(Weak<Endpoint>, OpId)>>,
+    entrances: Cell<usize>,
     sweeper: Cell<Option<TimerId>>,
     /// A connection without a request ends.
     closing: Cell<bool>,
@@ -123,8 +125,8 @@ impl Server {
         let (server, address, (expects_proxy_header, retired)) =
             (Rc::clone(&self.0), listener.address().clone(), Default::default());
         let endpoint = Rc::new(Endpoint { server, address, expects_proxy_header, retired });
-        let listed = Rc::downgrade(&endpoint);
-        let accept = listener.accept(lp, move |lp, stream| endpoint.admit(lp, stream))?;
+        let (listed, entrance) = (Rc::downgrade(&endpoint), Entrance::new(endpoint));
+        let accept = listener.accept(lp, move |lp, stream| entrance.admit(lp, stream))?;
         self.0.accepts.borrow_mut().push((listed, accept));
         Ok(())
     }
@@ -185,12 +187,30 @@ impl Server {
         let cut = lp.set_timeout(deadline, move |lp| same.members().for_each(|member| member.abort(lp)));
         lp.unref_timer(last_call);
         lp.unref_timer(cut);
-        // Not before the connections that were accepted, but not yet handed to us, have arrived.
-        let (server, done) = (Rc::clone(&self.0), Stored::new(|lp, ()| done(lp)));
-        lp.set_timeout(Listener::HANDOVER_TIME, move |lp| {
-            server.on_closed.borrow_mut().push(done);
-            server.check_empty(lp);
-        });
+        self.0.on_closed.borrow_mut().push(Stored::new(|lp, ()| done(lp)));
+        self.0.check_empty(lp);
+    }
+}
+
+/// Lives for as long as an accept can still bring a connection, which is a little past its cancel.
+struct Entrance(Rc<Endpoint>);
+
+impl Entrance {
+    fn new(endpoint: Rc<Endpoint>) -> Self {
+        endpoint.server.entrances.update(|count| count + 1);
+        Self(endpoint)
+    }
+
+    fn admit(&self, lp: &mut Loop, stream: Stream) {
+        self.0.admit(lp, stream);
+    }
+}
+
+impl Drop for Entrance {
+    fn drop(&mut self) {
+        let server = Rc::clone(&self.0.server);
+        server.entrances.update(|count| count - 1);
+        later(move |lp| server.check_empty(lp));
     }
 }
 
@@ -277,13 +297,11 @@ impl Shared {
 
     fn leave(&self, lp: &mut Loop, place: Place) {
         self.roster.borrow_mut().remove(place);
-        if !self.on_closed.borrow().is_empty() {
-            self.check_empty(lp);
-        }
+        self.check_empty(lp);
     }
 
     fn check_empty(&self, lp: &mut Loop) {
-        if self.roster.borrow().is_empty() {
+        if self.entrances.get() == 0 && self.roster.borrow().is_empty() {
             self.sweeper.take().map(|sweeper| lp.clear_timer(sweeper));
             self.on_closed.take().into_iter().for_each(|done| done.call_soon(lp, ()));
         }

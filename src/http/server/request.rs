@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::io;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
 use http::{Method, Version};
@@ -30,7 +30,8 @@ pub struct Request<'a> {
     pub(super) fields: &'a [Header<'a>],
     pub(super) body: Cell<Option<Reader>>,
     pub(super) endpoint: &'a Rc<Endpoint>,
-    pub(super) link: &'a Rc<Link>,
+    /// `None` if the connection closed while the request was saved.
+    pub(super) link: Option<&'a Rc<Link>>,
 }
 
 impl<'a> Request<'a> {
@@ -160,7 +161,7 @@ impl<'a> Request<'a> {
 
     /// The address of the other end of the connection.
     pub fn peer_address(&self) -> io::Result<Address> {
-        self.link.peer_address()
+        self.link.ok_or(io::ErrorKind::NotConnected)?.peer_address()
     }
 
     /// The client's address: the peer's, or what a [trusted proxy](super::Server::set_trusted_proxies)
@@ -184,7 +185,7 @@ impl<'a> Request<'a> {
             fields: Headers::from_parsed(self.fields),
             body: self.body,
             endpoint: Rc::clone(self.endpoint),
-            link: Rc::clone(self.link),
+            link: self.link.map(Rc::downgrade).unwrap_or_default(),
         }
     }
 }
@@ -198,7 +199,8 @@ pub struct SavedRequest {
     fields: Headers,
     body: Cell<Option<Reader>>,
     endpoint: Rc<Endpoint>,
-    link: Rc<Link>,
+    /// Weak, so that a request that waits cannot keep a closed connection's descriptor.
+    link: Weak<Link>,
 }
 
 impl SavedRequest {
@@ -206,7 +208,7 @@ impl SavedRequest {
     pub fn resume<R>(self, handle: impl FnOnce(Request<'_>) -> R) -> R {
         let Self { method, target, authority, version, fields, body, endpoint, link } = self;
         let fields = &Vec::from_iter(fields.iter().map(|(name, value)| Header { name, value }));
-        let (target, authority, endpoint, link) = (&*target, &*authority, &endpoint, &link);
-        handle(Request { method, target, authority, version, fields, body, endpoint, link })
+        let (target, authority, endpoint, link) = (&*target, &*authority, &endpoint, link.upgrade());
+        handle(Request { method, target, authority, version, fields, body, endpoint, link: link.as_ref() })
     }
 }

@@ -84,6 +84,11 @@ impl Response {
         self
     }
 
+    /// Whether the connection has closed, so that nobody waits for this response any more.
+    pub fn is_abandoned(&self) -> bool {
+        self.exchange.as_ref().is_none_or(|exchange| exchange.strong_count() == 0)
+    }
+
     fn spoil(&mut self, cause: impl Display) {
         tracing::error!("a response became a 500: {cause}");
         self.spoiled = true;

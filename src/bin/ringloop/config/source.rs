@@ -139,9 +139,18 @@ impl Source {
 
 /// Serde names the unknown word and then all the known ones, each in backticks.
 fn suggest(message: &str) -> String {
+    if message == "invalid type: map, expected a sequence" {
+        return "a site begins with [[site]], in double brackets".into();
+    }
     let mut words = message.split('`').skip(1).step_by(2);
     let Some(typed) = words.next().filter(|_| message.starts_with("unknown ")) else { return message.into() };
     let kind = if message.starts_with("unknown field") { "key" } else { "value" };
+    if kind == "key"
+        && toml::from_str::<Config>(&format!("{typed} = [[]]"))
+            .is_err_and(|error| !error.message().contains("unknown"))
+    {
+        return format!("`{typed}` belongs at the top of the file, before the first [table]");
+    }
     let likeness = |known: &str| strsim::jaro_winkler(&typed.to_lowercase(), known);
     match words.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|nearest| likeness(nearest) > 0.75)
     {

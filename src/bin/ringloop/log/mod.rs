@@ -7,4 +7,4 @@ mod sink;
 
 pub use access::AccessLog;
 pub use events::{flush, set_level, start};
-pub use sink::{Outlet, Sink, open};
+pub use sink::{Destination, Outlet, Sink, open};

@@ -19,12 +19,19 @@ use crate::config::LogTarget;
 const MAX_QUEUED_BYTES: usize = 16 << 20;
 const REPORT_PERIOD: Duration = Duration::from_secs(10);
 
+pub struct Destination {
+    file: File,
+    target: LogTarget,
+}
+
 /// Blocks.
 #[expect(clippy::disallowed_methods, reason = "runs before the loops, or off them")]
-pub fn open(target: &LogTarget) -> io::Result<File> {
-    let LogTarget::File(path) = target else { return fs::stdout() };
+pub fn open(target: &LogTarget) -> io::Result<Destination> {
+    let LogTarget::File(path) = target else {
+        return Ok(Destination { file: fs::stdout()?, target: target.clone() });
+    };
     let file = std::fs::File::options().append(true).create(true).mode(0o640).open(path);
-    file.map(|file| File::adopt(file, path))
+    file.map(|file| Destination { file: File::adopt(file, path), target: target.clone() })
         .map_err(|error| io::Error::other(format!("cannot open {}: {error}", path.display())))
 }
 
@@ -70,10 +77,9 @@ impl Outlet {
     }
 
     /// What is queued goes to the new file. Call it on the sink's loop.
-    pub fn switch_to(&self, lp: &mut Loop, file: Option<File>) {
+    pub fn switch_to(&self, lp: &mut Loop, destination: Option<Destination>) {
         lp.with(self.sink, |lp, sink| {
-            (sink.file, sink.writing) = (file, false);
-            sink.generation += 1;
+            sink.destination = destination;
             sink.go_on(lp, self.sink);
         });
     }
@@ -89,11 +95,10 @@ impl Outlet {
 
 #[derive(Default)]
 pub struct Sink {
-    file: Option<File>,
-    /// Counts files, so that a write that hangs on the last one does not hold up this one.
-    generation: u64,
+    destination: Option<Destination>,
     queue: VecDeque<Bytes>,
-    writing: bool,
+    /// Where a write is in flight. One that hangs on an earlier target does not hold up the current one.
+    busy: Vec<LogTarget>,
     /// Why the last write failed. It may have left half a line.
     failure: Option<io::Error>,
     tally: Arc<Tally>,
@@ -110,22 +115,25 @@ impl Sink {
 
     fn go_on(&mut self, lp: &mut Loop, key: Key<Self>) {
         self.report(lp);
-        while !self.writing {
-            let Some(lines) = self.queue.pop_front() else {
-                return self.when_written.take().map_or((), |done| lp.defer(|lp| done(lp, ())));
-            };
+        while !self.destination.as_ref().is_some_and(|destination| self.busy.contains(&destination.target))
+            && let Some(lines) = self.queue.pop_front()
+        {
             self.tally.queued_bytes.fetch_sub(lines.len(), Relaxed);
-            let (Some(file), generation) = (&self.file, self.generation) else { continue };
-            self.writing = true;
+            let Some(Destination { file, target }) = &self.destination else { continue };
             let bytes =
                 if self.failure.is_some() { [b"\n", &lines[..]].concat().into() } else { lines.clone() };
+            self.busy.push(target.clone());
+            let target = target.clone();
             file.write(lp, bytes, move |lp, written| {
                 lp.with(key, |lp, sink| {
                     sink.failure = written.inspect_err(|_| sink.tally.drop_lines(&lines)).err();
-                    sink.writing &= sink.generation != generation;
+                    sink.busy.retain(|busy| *busy != target);
                     sink.go_on(lp, key);
                 });
             });
+        }
+        if let Some(done) = self.when_written.take_if(|_| self.busy.is_empty()) {
+            lp.defer(|lp| done(lp, ()));
         }
     }
 

@@ -8,7 +8,6 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ringloop::fs::File;
 use ringloop::{Callback, Done, Loop};
 
 use super::{News, PATIENCE, Phase, Sockets, Supervisor};
@@ -20,7 +19,7 @@ use crate::plan::Plan;
 pub struct Setup {
     pub plan: Arc<Plan>,
     sockets: Sockets,
-    access_log: Option<File>,
+    access_log: Option<log::Destination>,
 }
 
 impl Setup {

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use ringloop::net::{Address, Listener};
 
 use crate::plan::Plan;
+use crate::process::bind_patiently;
 
 #[derive(Clone, Default)]
 pub struct Sockets {
@@ -51,13 +52,45 @@ impl Sockets {
                 .nth(earlier)
                 .map(|(_, listener)| listener);
             let passed = self.inherited.iter().find(|listener| listener.address() == address);
-            Ok((address.clone(), kept.or(passed).cloned().map_or_else(|| bind(address, &wanted), Ok)?))
+            Ok((
+                address.clone(),
+                kept.or(passed).cloned().map_or_else(
+                    || {
+                        bind_patiently(|| bind(address, &wanted))
+                            .map_err(|error| self.explain(address, error))
+                    },
+                    Ok,
+                )?,
+            ))
         };
         let open = wanted.iter().enumerate().map(obtain).collect::<io::Result<_>>()?;
         for unused in self.inherited.iter().filter(|listener| !wanted.contains(&listener.address())) {
             tracing::warn!("systemd listens on {} for us, but no site has that address", unused.address());
         }
         Ok(Self { inherited: self.inherited.clone(), open })
+    }
+
+    fn explain(&self, address: &Address, error: io::Error) -> io::Error {
+        let port = |address: &Address| address.tcp().map(|tcp| tcp.port());
+        let same_port =
+            |listener: &&Listener| port(address).is_some() && port(listener.address()) == port(address);
+        let (passed, ours) =
+            (self.inherited.iter().find(same_port), self.open.iter().map(|open| &open.1).find(same_port));
+        let fix = match (error.kind(), passed, ours) {
+            (io::ErrorKind::AddrInUse, Some(passed), _) => {
+                format!("; the socket unit has {}, so write just that", passed.address())
+            }
+            (io::ErrorKind::AddrInUse, _, Some(ours)) => {
+                format!("; moving there from {} needs a restart", ours.address())
+            }
+            (io::ErrorKind::AddrInUse, ..) => "; stop what has that address, or choose another".into(),
+            (io::ErrorKind::PermissionDenied, ..) if port(address).is_some() => {
+                "; a port below 1024 needs root or CAP_NET_BIND_SERVICE".into()
+            }
+            (io::ErrorKind::AddrNotAvailable, ..) => "; this machine does not have that address".into(),
+            _ => String::new(),
+        };
+        io::Error::new(error.kind(), format!("{error}{fix}"))
     }
 
     /// One for each of the plan's ports.
@@ -71,7 +104,7 @@ impl Sockets {
 }
 
 fn bind(address: &Address, all: &[&Address]) -> io::Result<Listener> {
-    let bound = match address {
+    match address {
         Address::Unix(path) => Listener::bind_unix_blocking(path),
         Address::Tcp(tcp)
             if all
@@ -82,16 +115,5 @@ fn bind(address: &Address, all: &[&Address]) -> io::Result<Listener> {
             Listener::bind_v6_only(*tcp)
         }
         Address::Tcp(tcp) => Listener::bind(*tcp),
-    };
-    bound.map_err(|error| {
-        let fix = match (error.kind(), address) {
-            (io::ErrorKind::AddrInUse, _) => "; stop what has that address, or choose another",
-            (io::ErrorKind::PermissionDenied, Address::Tcp(_)) => {
-                "; a port below 1024 needs root or CAP_NET_BIND_SERVICE"
-            }
-            (io::ErrorKind::AddrNotAvailable, _) => "; this machine does not have that address",
-            _ => "",
-        };
-        io::Error::new(error.kind(), format!("{error}{fix}"))
-    })
+    }
 }

@@ -26,6 +26,7 @@ const INDEX_BYTES: usize = 160;
 const MISS_WEIGHT: usize = 1 << 20;
 
 const HALF_LIFE_SECONDS: u64 = 60;
+const SAMPLES_PER_CLASS: usize = 3;
 
 /// Is told the hashes of entries that have gone, and says whether it wants to hear of more.
 pub(super) type Subscriber = Box<dyn Fn(&Arc<[u64]>) -> bool + Send>;
@@ -195,6 +196,19 @@ impl Store {
         entry
     }
 
+    /// Removes a few watched entries that are out of date, or have under half of `uses`.
+    pub fn free_watches(&self, uses: u32, is_current: impl Fn(&Entry) -> bool) {
+        let rate = |record: &Record, uses| match &record.entry.basis {
+            None => f32::INFINITY,
+            Some(_) if is_current(&record.entry) => uses as f32,
+            Some(_) => 0.0,
+        };
+        let mut locked = self.lock();
+        for _ in 0..4 {
+            locked.lowest(uses as f32 / 2.0, rate).into_iter().for_each(|idle| locked.remove(idle));
+        }
+    }
+
     pub fn remove(&self, entry: &Arc<Entry>) {
         let mut locked = self.lock();
         if locked.inner.records.get(&entry.key.hash).is_some_and(|record| Arc::ptr_eq(&record.entry, entry)) {
@@ -236,24 +250,29 @@ impl Locked<'_> {
         true
     }
 
-    /// The least worth of a sample, if that is less than half of `rival`.
+    /// Rates a few records of each class, with its uses aged, and returns the lowest if that is below `limit`.
+    fn lowest(&mut self, limit: f32, rate: impl Fn(&Record, u32) -> f32) -> Option<u64> {
+        let (Inner { records, classes, .. }, now) = (&mut *self.inner, Instant::now());
+        let sample = classes
+            .iter()
+            .flat_map(|members| [members; SAMPLES_PER_CLASS])
+            .filter_map(fastrand::choice)
+            .filter_map(|hash| {
+                let record = records.get_mut(hash)?;
+                let halvings = (now - record.aged).as_secs() / HALF_LIFE_SECONDS;
+                let mut uses = record.entry.uses.load(Relaxed);
+                if halvings > 0 {
+                    (uses, record.aged) = (uses >> halvings.min(31), now);
+                    record.entry.uses.store(uses, Relaxed);
+                }
+                Some((*hash, rate(record, uses)))
+            });
+        sample.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, lowest)| *lowest < limit).map(|(hash, _)| hash)
+    }
+
+    /// An entry of less than half the worth of `rival`.
     fn victim(&mut self, rival: f32) -> Option<u64> {
-        let Inner { records, classes, .. } = &mut *self.inner;
-        let now = Instant::now();
-        let sample = classes.iter().filter_map(fastrand::choice).filter_map(|hash| {
-            let record = records.get_mut(hash)?;
-            let halvings = (now - record.aged).as_secs() / HALF_LIFE_SECONDS;
-            let mut uses = record.entry.uses.load(Relaxed);
-            if halvings > 0 {
-                (uses, record.aged) = (uses >> halvings.min(31), now);
-                record.entry.uses.store(uses, Relaxed);
-            }
-            Some((*hash, worth(uses, record.weight)))
-        });
-        sample
-            .min_by(|a, b| a.1.total_cmp(&b.1))
-            .filter(|(_, least)| least * 2.0 < rival)
-            .map(|(hash, _)| hash)
+        self.lowest(rival / 2.0, |record, uses| worth(uses, record.weight))
     }
 
     fn remove(&mut self, hash: u64) {

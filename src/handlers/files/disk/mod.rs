@@ -69,6 +69,28 @@ impl Stamp {
     }
 }
 
+/// Opens a path that a [`Walk`] has resolved. A link that has been slipped into it since is refused, so
+/// the file is where the walk found it to be.
+fn open(real_path: &Path, flags: OFlag) -> io::Result<Fd> {
+    let how = OpenHow::new()
+        .flags(OFlag::O_RDONLY | OFlag::O_CLOEXEC | flags)
+        .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+    Ok(Fd::file(nix::fcntl::openat2(AT_FDCWD, real_path, how)?))
+}
+
+/// A directory, with a path that leads to it whatever becomes of its name.
+pub(super) struct Pinned {
+    pub path: std::path::PathBuf,
+    _fd: Fd,
+}
+
+impl Pinned {
+    pub fn new(real_path: &Path) -> io::Result<Self> {
+        let fd = open(real_path, OFlag::O_DIRECTORY)?;
+        Ok(Self { path: format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&fd)).into(), _fd: fd })
+    }
+}
+
 pub(super) struct Opened {
     fd: Fd,
     stat: FileStat,
@@ -76,12 +98,9 @@ pub(super) struct Opened {
 }
 
 impl Opened {
-    /// Opens a regular file by a path that a [`Walk`] has resolved. A link that has been slipped into
-    /// the path since is refused, so the file is where the walk found it to be.
+    /// Opens a regular file.
     pub fn new(real_path: &Path) -> io::Result<Self> {
-        let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
-        let how = OpenHow::new().flags(flags).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
-        let fd = Fd::file(nix::fcntl::openat2(AT_FDCWD, real_path, how)?);
+        let fd = open(real_path, OFlag::O_NONBLOCK | OFlag::O_NOCTTY)?;
         let stat = nix::sys::stat::fstat(&fd)?;
         if Kind::of(&stat) != Kind::File {
             return Err(io::ErrorKind::NotFound.into());

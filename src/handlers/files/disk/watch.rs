@@ -116,6 +116,10 @@ impl Watcher {
         self.epoch.fetch_add(1, SeqCst);
     }
 
+    pub fn is_over_budget(&self) -> bool {
+        self.over_budget.load(Relaxed)
+    }
+
     pub fn forget_everything(&self) {
         self.mark([EVERYTHING]);
     }

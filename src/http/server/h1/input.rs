@@ -151,7 +151,8 @@ impl Connection {
         let response = Response::new(Rc::<Self>::downgrade(self), state.request);
         drop(state);
         let (body, endpoint, link) = (Cell::new(body), &self.endpoint, &self.link);
-        let request = Request { method, target, authority, version, fields, body, endpoint, link };
+        let request =
+            Request { method, target, authority, version, fields, body, endpoint, link: Some(link) };
         self.trace.set(endpoint.server.trace(lp, link, Some(&request)));
         match admitted {
             Ok(()) => endpoint.server.handle(lp, request, response),

@@ -185,8 +185,13 @@ impl Connection {
             self.endpoint.server.report(lp, trace);
         }
         self.endpoint.server.leave(lp, self.place);
-        if let Some(body) = self.state.take().incoming {
+        let State { incoming, answer, .. } = self.state.take();
+        if let Some(body) = incoming {
             body.fail(cause);
+        }
+        // A job that is stuck on its disk keeps the socket open, so the client is told here.
+        if matches!(answer, Answer::FileInFlight(job) if lp.cancel(job)) {
+            self.link.shut_down();
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::http::server::response::{Exchange, Head};
 use crate::proto::h1::{self, Framing, write};
 
 use crate::proto::headers::write_field;
-use crate::reactor::Loop;
+use crate::reactor::{Loop, OpId};
 use crate::stream::Pulled;
 
 /// How far the answer to the current request has come.
@@ -24,8 +24,10 @@ pub(super) enum Answer {
     Complete,
     Awaited(Asked),
     Stream(Box<Outflow>),
-    /// What is left to send; `None` while a job is sending it.
-    File(Option<Box<Contents>>),
+    /// What is left to send.
+    File(Box<Contents>),
+    /// A job is sending some of it.
+    FileInFlight(OpId),
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +38,7 @@ pub(super) struct Asked {
 
 impl Answer {
     pub fn is_file(&self) -> bool {
-        matches!(self, Self::File(_))
+        matches!(self, Self::File(_) | Self::FileInFlight(_))
     }
 }
 
@@ -64,7 +66,7 @@ impl Exchange for Connection {
                 self.update_trace(|trace| trace.body_bytes = bytes.len() as u64);
                 Answer::Complete
             }
-            (Some(_), Body::File(contents)) if !contents.is_empty() => Answer::File(Some(Box::new(contents))),
+            (Some(_), Body::File(contents)) if !contents.is_empty() => Answer::File(Box::new(contents)),
             (Some(framing), Body::Stream(reader)) => Answer::Stream(Outflow::new(reader, framing)),
             _ => Answer::Complete,
         };
@@ -133,11 +135,13 @@ impl Connection {
         }
         match &mut state.answer {
             Answer::Stream(outflow) => outflow.pull(lp, &self.link, Rc::downgrade(self), Self::pulled),
-            Answer::File(rest) if self.link.is_drained() => {
-                if let Some(contents) = rest.take() {
-                    let (socket, this) = (self.link.socket().clone(), Rc::clone(self));
-                    contents.send(lp, socket, move |lp, progress| this.file_sent(lp, progress));
-                }
+            Answer::File(_) if self.link.is_drained() => {
+                let Answer::File(contents) = std::mem::take(&mut state.answer) else { return };
+                let (socket, this) = (self.link.socket().clone(), Rc::downgrade(self));
+                let sent = move |lp: &mut Loop, progress| {
+                    _ = this.upgrade().map(|this| this.file_sent(lp, progress))
+                };
+                state.answer = Answer::FileInFlight(contents.send(lp, socket, sent));
             }
             _ => {}
         }
@@ -164,7 +168,7 @@ impl Connection {
             self.update_trace(|trace| trace.body_bytes += sent);
             let mut state = self.state.borrow_mut();
             state.restart(Wait::Response);
-            state.answer = rest.map_or(Answer::Complete, |rest| Answer::File(Some(Box::new(rest))));
+            state.answer = rest.map_or(Answer::Complete, |rest| Answer::File(Box::new(rest)));
             if socket_full {
                 self.link.await_room(lp);
             }
