@@ -1,4 +1,29 @@
-//! An io_uring event loop in Node's model.
+//! An event loop on Linux io_uring, in Node's model: start an operation, hand over a function, never wait.
+//!
+//! ```
+//! ringloop::run(|lp| {
+//!     ringloop::fs::metadata(lp, ".", |_, found| println!("then: {:?}", found.map(|it| it.is_dir())));
+//!     println!("first");
+//! })?;
+//! # std::io::Result::Ok(())
+//! ```
+//!
+//! # The contract
+//!
+//! - The loop thread never blocks in this library, on any filesystem.
+//! - A callback runs to completion, and never inside the call that was given it.
+//! - A result comes exactly once, also after [`Loop::cancel`], unless the loop is stopped first.
+//! - [`run`] returns when nothing is pending.
+//!
+//! [`Loop`] has timers, stored state, offloading and signals. [`fs`], [`net`] and [`http`] do I/O,
+//! [`stream`] carries bytes between them, and [`flow`] puts operations together. A loop stays on its
+//! thread, which other threads reach through a [`Remote`]:
+//!
+//! ```compile_fail,E0277
+//! ringloop::run(|lp| {
+//!     std::thread::scope(|scope| _ = scope.spawn(|| lp.stop()));
+//! });
+//! ```
 
 mod buf;
 mod error;
@@ -18,6 +43,11 @@ pub use error::{is_cancelled, os_error};
 pub use reactor::{
     Builder, Callback, Done, Key, Lane, Loop, OpId, Remote, Signal, Stall, Stats, TimerId, per_core, run,
 };
+
+/// Runs the examples in the guide.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Guide;
 
 /// Settings for property tests that try the same cases on every run.
 #[cfg(test)]

@@ -182,7 +182,14 @@ impl Contents {
         let Self { version, range: Range { start, end }, lane } = self;
         let work = move || {
             let mut range = start..end;
+            // Otherwise each acknowledgement pushes out a part of a segment, which costs a tenth more.
+            let cork = |corked| {
+                _ = (end - start > PIECE_BYTES).then(|| socket2::SockRef::from(&socket).set_tcp_cork(corked))
+            };
+            cork(true);
             let socket_full = version.send(&socket, &mut range)?;
+            cork(false);
+
             // At the end the file closes here, which saves another hand-off.
             io::Result::Ok((range.start, socket_full, (!range.is_empty()).then_some(version)))
         };

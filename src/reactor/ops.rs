@@ -90,7 +90,13 @@ impl Loop {
     /// Reports a failure that is known before anything was started.
     #[track_caller]
     pub(crate) fn fail<T: 'static>(&mut self, error: io::Error, done: impl Callback<io::Result<T>>) -> OpId {
-        self.defer(|lp| done(lp, Err(error)));
+        self.conclude(Err(error), done)
+    }
+
+    /// Reports a result that is known at once, and gives an id that is spent.
+    #[track_caller]
+    pub(crate) fn conclude<T: 'static>(&mut self, result: T, done: impl Callback<T>) -> OpId {
+        self.defer(|lp| done(lp, result));
         let spent = self.cancellable(|_| ());
         self.settle(spent);
         spent

@@ -167,6 +167,12 @@ impl Source for Shared {
         self.wake_producer();
     }
 
+    fn take_whole(&self) -> Option<Bytes> {
+        let mut state = self.0.borrow_mut();
+        (state.ended && state.failure.is_none() && state.chunks.len() <= 1)
+            .then(|| state.chunks.pop_front().unwrap_or_default())
+    }
+
     fn cancel(self: Rc<Self>, _: &mut Loop) {
         self.end(Err(crate::error::cancelled()));
     }

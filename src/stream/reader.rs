@@ -18,6 +18,11 @@ pub(crate) trait Source {
     /// Called again only after `done` has run, which it must not do inside this call.
     fn pull(self: Rc<Self>, lp: &mut Loop, done: Stored<Pulled>);
 
+    /// All that is left, if that has come already and in one piece.
+    fn take_whole(&self) -> Option<Bytes> {
+        None
+    }
+
     /// Makes a pull that is pending end soon, if it could wait for ever.
     fn cancel(self: Rc<Self>, _: &mut Loop) {}
 
@@ -105,21 +110,13 @@ impl Reader {
         if self.length.is_some_and(|length| length > limit as u64) {
             return lp.fail(too_large(), done);
         }
-        // Most bodies come in one chunk, which is then not copied.
-        let gather = move |_: &mut Loop, (first, all): &mut (Bytes, Vec<u8>), chunk: Bytes| {
-            if first.len() + all.len() + chunk.len() > limit {
-                return Err(too_large());
-            } else if first.is_empty() && all.is_empty() {
-                *first = chunk;
-            } else {
-                all.extend_from_slice(&std::mem::take(first));
-                all.extend_from_slice(&chunk);
-            }
-            Ok(())
+        if let Some(whole) = self.source.take_whole() {
+            return lp.conclude(if whole.len() > limit { Err(too_large()) } else { Ok(whole) }, done);
+        }
+        let gather = move |_: &mut Loop, all: &mut Vec<u8>, chunk: Bytes| {
+            (all.len() + chunk.len() <= limit).then(|| all.extend_from_slice(&chunk)).ok_or_else(too_large)
         };
-        self.try_on_data(Default::default(), gather).on_end(lp, |lp, gathered| {
-            done(lp, gathered.map(|(first, all)| if all.is_empty() { first } else { all.into() }));
-        })
+        self.try_on_data(Vec::new(), gather).on_end(lp, |lp, all| done(lp, all.map(Into::into)))
     }
 
     /// Copies the stream to `writer` at the writer's pace, finishes that, and reports the bytes copied.
