@@ -1,0 +1,162 @@
+//! Configs as people write and save them, and the documents that describe them.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{Home, PROGRAM, SITE, finish};
+
+fn check(config: impl AsRef<[u8]>) -> Result<String, String> {
+    let home = Home::new();
+    home.write("ringloop.toml", config);
+    home.write("my site é/index.html", "");
+    home.write("plain-text-users", "user:password\n");
+    home.ringloop("check", &[])
+}
+
+#[test]
+fn a_config_works_as_people_save_and_type_it() {
+    check(format!("\u{feff}{}", SITE.replace('\n', "\r\n"))).unwrap();
+    check(SITE.replace("www", "my site é")).unwrap();
+    check(SITE.replace("[\"127.0.0.1:0\"]", "\"localhost:0\"")).unwrap();
+    let home = Home::new();
+    for (size, bytes) in
+        [("\"64 MB\"", 64_000_000), ("\"64mb\"", 64_000_000), ("\"1.5MiB\"", 3 << 19), ("2000000", 2_000_000)]
+    {
+        let _daemon = home.start(&format!("cache_size = {size}\n{SITE}"));
+        let status: Value = serde_json::from_str(&home.ringloop("status", &["--json"]).unwrap()).unwrap();
+        assert_eq!(status["cache_limit_bytes"], bytes);
+    }
+}
+
+#[test]
+fn a_mistake_is_shown_with_its_line_and_its_fix() {
+    let top = |line: &str| format!("{line}\n{SITE}");
+    let cases = [
+        (top("wokers = 2"), 1, "did you mean `workers`?"),
+        (format!("{SITE}imutable = []"), 5, "did you mean `immutable`?"),
+        (format!("{SITE}workers = 2"), 5, "belongs at the top"),
+        (top("access_log_format = \"jsn\""), 1, "did you mean `json`?"),
+        (top("workers = 0"), 1, "from 1 to 1024"),
+        (top("cache_size = \"1,5 GB\""), 1, "such as \"64 MiB\""),
+        (top("[limits]\nidle_timeout = 60"), 2, "with its unit"),
+        (top("[limits]\nhead_timeout = \"0s\""), 1, "`head_timeout` cannot be zero"),
+        (top("access_log = \"no/such/log\""), 1, "cannot write"),
+        (SITE.replace("[[site]]", "[site]"), 1, "[[site]]"),
+        (SITE.replace("\"127.0.0.1:0\"", "\":80\""), 2, "\"[::]:80\""),
+        (SITE.replace("www", "missing"), 4, "No such file or directory"),
+        (SITE.replace("www", "ringloop.toml"), 4, "Not a directory"),
+        (SITE.replace("\"/\"", "\"/static/*\""), 3, "plain prefix"),
+        (SITE.replace("\"/\"", "\"static\""), 3, "start with a slash"),
+        (format!("{SITE}redirect = \"/x\""), 3, "exactly one of"),
+        (format!("{SITE}headers = {{ X = \"a\\nb\" }}"), 5, "line break"),
+        (format!("{SITE}headers = {{ Content-Type = \"a/b\" }}"), 5, "use `types`"),
+        (format!("{SITE}auth = {{ htpasswd = \"plain-text-users\" }}"), 5, "line 1 is not USER:HASH"),
+        (format!("{SITE}{SITE}"), 5, "site 1 already answers"),
+        (
+            SITE.replace("[site.route", "hosts = [\"https://example.com\"]\n[site.route"),
+            3,
+            "no scheme or port",
+        ),
+    ];
+    for (config, line, words) in cases {
+        let said = check(&config).expect_err(&config);
+        assert!(said.contains(&format!("ringloop.toml:{line}:")) && said.contains(words), "{said}");
+    }
+    assert!(check("").unwrap_err().contains("no [[site]]"));
+    assert!(check(b"\xff\xfew\0").unwrap_err().contains("not UTF-8"));
+}
+
+#[test]
+fn a_busy_port_or_a_missing_directory_is_one_message_and_a_failure() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap().to_string();
+    for (arguments, words) in
+        [(["--listen", &address], "Address already in use"), (["--", "/no/such"], "cannot serve /no/such")]
+    {
+        let said = finish(Command::new(PROGRAM).arg("serve").args(arguments)).unwrap_err();
+        assert!(said.contains(words) && said.lines().count() == 1, "{said}");
+    }
+}
+
+fn generated(what: &str) -> String {
+    finish(Command::new(PROGRAM).args(["generate", what])).unwrap()
+}
+
+#[test]
+fn the_shipped_schema_is_current() {
+    assert!(
+        generated("schema") == include_str!("../../config/ringloop.schema.json"),
+        "run `ringloop generate schema` into it"
+    );
+    assert!(["man", "bash", "zsh", "fish"].iter().all(|what| generated(what).contains("explain")));
+}
+
+/// Each table of the manual stands under a heading, and has a key and its default in the first two cells.
+#[test]
+fn the_manual_has_every_key_with_its_default() {
+    let (manual, schema) = (
+        include_str!("../../docs/configuration.md"),
+        serde_json::from_str::<Value>(&generated("schema")).unwrap(),
+    );
+    for (heading, table) in [
+        ("Top level", ""),
+        ("`[limits]`", "Limits"),
+        ("`[[site]]`", "Site"),
+        ("`[site.route", "Route"),
+        ("`auth`", "Auth"),
+    ] {
+        let section = manual.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
+        let rows = section
+            .lines()
+            .filter(|line| line.starts_with("| `"))
+            .map(|line| Vec::from_iter(line.split('|').map(str::trim)));
+        let documented = BTreeSet::from_iter(rows.map(|cells| {
+            (cells[1].replace('`', ""), cells[2].strip_prefix('`').map(|code| code.replace('`', "")))
+        }));
+        let properties =
+            if table.is_empty() { &schema["properties"] } else { &schema["$defs"][table]["properties"] };
+        let default = |property: &Value| {
+            Some(property["default"].to_string()).filter(|text| !["null", "[]", "{}"].contains(&&**text))
+        };
+        let real =
+            properties.as_object().unwrap().iter().map(|(key, property)| (key.clone(), default(property)));
+        assert_eq!(documented, real.collect(), "{heading}");
+    }
+}
+
+#[test]
+fn every_config_that_we_show_is_good() {
+    let documents = [
+        include_str!("../../README.md"),
+        include_str!("../../docs/configuration.md"),
+        include_str!("../../docs/files.md"),
+        include_str!("../../docs/operations.md"),
+    ];
+    let shown = documents
+        .into_iter()
+        .flat_map(|document| document.split("```toml\n").skip(1))
+        .map(|rest| rest.split("```").next().unwrap());
+    // With each setting that is commented out as an example turned on, too.
+    let shipped = include_str!("../../config/ringloop.toml");
+    let enabled = shipped
+        .replace("\n#[", "\n[")
+        .lines()
+        .map(|line| {
+            line.strip_prefix('#').filter(|rest| rest.starts_with(char::is_alphabetic)).unwrap_or(line)
+        })
+        .collect::<Vec<_>>()
+        .join("\n");
+    for config in shown.filter(|config| config.contains("[[site]]")).chain([shipped, &enabled]) {
+        let home = Home::new();
+        for path in
+            config.split('"').filter(|text| ["/srv/", "/var/"].iter().any(|top| text.starts_with(top)))
+        {
+            std::fs::create_dir_all(home.path(&path[1..])).unwrap();
+        }
+        home.write("users.htpasswd", "");
+        home.write("ringloop.toml", config.replace("\"/srv/", "\"srv/").replace("\"/var/", "\"var/"));
+        home.ringloop("check", &[]).unwrap_or_else(|error| panic!("{error}"));
+    }
+}

@@ -1,0 +1,214 @@
+//! Names, types, ranges, conditions, and what is not served.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::process::Command;
+
+use crate::support::child::Running;
+use crate::support::{self, noise, request};
+use crate::{Home, PROGRAM, set_mode, set_time};
+
+#[test]
+fn serve_prints_its_url_and_shows_requests() {
+    let home = Home::new();
+    home.put("index.html", "home");
+    let mut command = Command::new(PROGRAM);
+    command.args(["serve", "--listen", "127.0.0.1:0", "--spa"]).current_dir(home.path("www"));
+    let mut server = Running::start(command);
+    let address = server.addresses("Serving on")[0];
+    assert_eq!(support::get(address, "/deep/link", &[]).ok(), "home");
+    assert!(server.says("GET /deep/link").starts_with("200"));
+}
+
+#[test]
+fn the_dot_rule_applies_only_below_the_root() {
+    let home = Home::new();
+    for name in ["a.txt", ".env", ".git/config", ".well-known/x", ".well-known/.x", "sub/.hidden"] {
+        home.write(format!(".cache/img/{name}"), name);
+    }
+    let daemon = home.serve("[site.route.\"/img\"]\ndir = \".cache/img\"");
+    let status = |name: &str| daemon.get(&format!("/img/{name}")).status;
+    assert_eq!(["a.txt", ".well-known/x"].map(status), [200; 2]);
+    assert_eq!([".env", "%2Eenv", ".git/config", ".well-known/.x", "sub/.hidden"].map(status), [404; 5]);
+}
+
+#[test]
+fn a_directory_gains_its_slash_by_a_relative_redirect() {
+    let home = Home::new();
+    home.put("dir/index.html", "");
+    home.put("hello/index.html", "");
+    let daemon = home.serve("[site.route.\"/src\"]\ndir = \"www\"");
+    for (target, location) in
+        [("/dir?x=1", "./dir/?x=1"), ("/src/hello", "./hello/"), ("/src?a", "./src/?a"), ("//dir", "./dir/")]
+    {
+        let reply = daemon.get(target);
+        assert_eq!((reply.status, reply.header("Location")), (301, location.into()), "{target}");
+    }
+}
+
+#[test]
+fn what_is_not_a_file_is_a_404() {
+    let home = Home::new();
+    home.put("file.txt", "");
+    home.put("unindexed/a", "");
+    home.link("www/loop", "loop");
+    nix::unistd::mkfifo(&home.path("www/fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let _socket = std::os::unix::net::UnixListener::bind(home.path("www/socket")).unwrap();
+    let daemon = home.serve("");
+    let (long, deep) = (format!("/{}", "n".repeat(300)), "/deep".repeat(1500));
+    for target in ["/file.txt/x", "/file.txt/", &long, &deep, "/unindexed/", "/loop", "/fifo", "/socket"] {
+        let reply = daemon.get(target);
+        assert_eq!((reply.status, reply.header("Cache-Control")), (404, "no-store".into()), "{target}");
+    }
+    assert_eq!(daemon.wire().send(request("DELETE", "/file.txt", &[])).reply().header("Allow"), "GET, HEAD");
+}
+
+#[test]
+fn links_are_followed_inside_the_root_and_where_allowed() {
+    let home = Home::new();
+    home.link("www/absolute.txt", home.put("real.bin", "inside"));
+    home.link("www/shared", home.write("shared/a", "allowed").parent().unwrap());
+    home.link("www/secret", home.write("shared-not/a", "secret"));
+    let mut daemon = home.serve("allow_links_to = [\"shared\"]");
+    assert_eq!(daemon.get("/absolute.txt").header("Content-Type"), "text/plain; charset=utf-8");
+    assert_eq!((daemon.get("/shared/a").ok(), daemon.get("/secret").status), ("allowed".into(), 404));
+    daemon.process.says("a link leads out of the root");
+}
+
+#[test]
+fn a_file_that_cannot_be_read_is_a_403_and_the_log_says_why() {
+    let home = Home::new();
+    let private = home.put(OsStr::from_bytes(b"pri\nvate"), "text");
+    set_mode(&private, 0);
+    let mut daemon = home.serve_unprivileged("");
+    assert_eq!(daemon.get("/pri%0Avate").status, 403);
+    assert!(daemon.process.says("Permission denied").contains("pri\\nvate"));
+    set_mode(&private, 0o644);
+    assert_eq!(daemon.get("/pri%0Avate").ok(), "text");
+    set_mode(&private, 0);
+    assert_eq!(daemon.get("/pri%0Avate").status, 403);
+}
+
+#[test]
+fn types_are_those_that_browsers_and_players_need() {
+    let types = [
+        ("a.mjs", "text/javascript; charset=utf-8"),
+        ("a.wasm", "application/wasm"),
+        ("a.webmanifest", "application/manifest+json"),
+        ("a.avif", "image/avif"),
+        ("a.ts", "video/mp2t"),
+        ("a.m4s", "video/iso.segment"),
+        ("a.mpd", "application/dash+xml"),
+        ("a.vtt", "text/vtt; charset=utf-8"),
+        ("a.mkv", "video/x-matroska"),
+        ("A.HTML", "text/html; charset=utf-8"),
+        ("a.zzqx", "application/octet-stream"),
+        ("a.own", "text/x-own; charset=latin1"),
+    ];
+    let home = Home::new();
+    let daemon = home.serve("types = { \".OWN\" = \"text/x-own; charset=latin1\" }");
+    for (name, media_type) in types {
+        home.put(name, "");
+        assert_eq!(daemon.get(&format!("/{name}")).header("Content-Type"), media_type);
+    }
+}
+
+#[test]
+fn ranges_are_right_from_memory_and_from_disk() {
+    let home = Home::new();
+    let daemon = home.serve("");
+    for size in [1000, 9_000_000] {
+        let content = noise(size, 1);
+        home.put("file", &content);
+        let range = |spec: &str| daemon.get_with("/file", &[&format!("Range: bytes={spec}")]);
+        for (spec, span) in
+            [("0-0", 0..1), ("-10", size - 10..size), ("500-", 500..size), ("7-99999999", 7..size)]
+        {
+            let reply = range(spec);
+            assert_eq!(
+                (reply.status, reply.header("Content-Range")),
+                (206, format!("bytes {}-{}/{size}", span.start, span.end - 1))
+            );
+            assert!(reply.body == content[span]);
+        }
+        assert_eq!(range(&format!("{size}-")).header("Content-Range"), format!("bytes */{size}"));
+
+        let parts = range("500-509,-1");
+        let boundary =
+            parts.header("Content-Type").strip_prefix("multipart/byteranges; boundary=").unwrap().to_owned();
+        let head = |span: &str| {
+            format!(
+                "\r\n--{boundary}\r\nContent-Type: application/octet-stream\r\nContent-Range: bytes {span}/{size}\r\n\r\n"
+            )
+        };
+        let (first, second, end) =
+            (head("500-509"), head(&format!("{0}-{0}", size - 1)), format!("\r\n--{boundary}--\r\n"));
+        assert_eq!(
+            parts.body,
+            [first.as_bytes(), &content[500..510], second.as_bytes(), &content[size - 1..], end.as_bytes()]
+                .concat()
+        );
+    }
+}
+
+#[test]
+fn a_range_of_an_empty_file_is_the_file_and_one_past_a_small_page_is_clamped() {
+    let home = Home::new();
+    home.put("empty", "");
+    home.put("page.html", "small");
+    let daemon = home.serve("");
+    for range in ["Range: bytes=0-", "Range: bytes=-1"] {
+        assert_eq!(daemon.get_with("/empty", &[range]).ok(), "");
+    }
+    let reply = daemon.get_with("/page.html", &["Range: bytes=0-3145727"]);
+    assert_eq!(
+        (reply.status, reply.header("Content-Range"), reply.text()),
+        (206, "bytes 0-4/5".into(), "small".into())
+    );
+}
+
+#[test]
+fn tags_follow_content_so_replicas_agree_and_fixed_times_fool_nobody() {
+    let homes = [Home::new(), Home::new()];
+    let [first, second] = homes.each_ref().map(|home| home.serve(""));
+    let build = |home: &Home, content: &[u8]| set_time(&home.put("app.js", content), 0);
+    homes.iter().for_each(|home| build(home, b"version 1"));
+    let condition = format!("If-None-Match: {}", first.get("/app.js").header("ETag"));
+    assert_eq!(second.get_with("/app.js", &[&condition]).status, 304);
+    build(&homes[1], b"version 2");
+    assert_eq!(second.get_with("/app.js", &[&condition]).ok(), "version 2");
+
+    assert_eq!(
+        second.get_with("/app.js", &["If-Modified-Since: Thu, 01 Jan 1970 00:00:00 GMT"]).ok(),
+        "version 2"
+    );
+
+    let tags = [1, 2].map(|seed| {
+        build(&homes[0], &noise(9_000_000, seed));
+        first.wire().send(request("HEAD", "/app.js", &[])).head().header("ETag")
+    });
+    assert_ne!(tags[0], tags[1]);
+}
+
+#[test]
+fn an_idle_connection_costs_under_512_bytes() {
+    let home = Home::new();
+    home.put("a", noise(1000, 1));
+    let (_, allowed) = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE).unwrap();
+    nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, allowed, allowed).unwrap();
+    let (daemon, count) = (home.serve(""), allowed.min(10_000) as usize / 2);
+    let connect = |count| {
+        Vec::from_iter(
+            (0..count)
+                .map(|_| daemon.wire())
+                .map(|mut wire| (wire.get("/a", &[]).status, wire.0.into_inner())),
+        )
+    };
+    // The first requests touch the receive buffers, which all connections share.
+    (0..4).for_each(|_| drop(connect(300)));
+    let before = daemon.process.memory_kib("RssAnon");
+    let _idle = connect(count);
+    let each = (daemon.process.memory_kib("RssAnon") - before) * 1024 / count;
+    println!("{each} bytes for each of {count} idle connections");
+    assert!(each < 512, "{each} bytes");
+}

@@ -1,0 +1,111 @@
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use serde_json::Value;
+
+use crate::{Daemon, Home, set_time};
+
+fn json(daemon: &Daemon, target: &str) -> Value {
+    serde_json::from_str(&daemon.get_with(target, &["Accept: application/json"]).ok()).unwrap()
+}
+
+fn column(listing: &Value, name: &str) -> Vec<String> {
+    listing["entries"].as_array().unwrap().iter().map(|entry| entry[name].as_str().unwrap().into()).collect()
+}
+
+/// Files, and directories that hold an index. Each holds its own name.
+pub fn put_awkward_names(home: &Home) -> usize {
+    let names: [&[u8]; 9] = [
+        b"a_1%3a9.deb",
+        b"50% off/",
+        b"a {B}/",
+        b"d ir#x/",
+        b"new\nline",
+        b"caf\xe9",
+        b"<script>\"&'",
+        b"javascript:x",
+        b"back\\slash?",
+    ];
+    for name in names {
+        home.put(
+            OsStr::from_bytes(&[name, if name.ends_with(b"/") { b"index.html" } else { b"" }].concat()),
+            name,
+        );
+    }
+    names.len()
+}
+
+#[test]
+fn awkward_names_are_listed_linked_and_served() {
+    let home = Home::new();
+    let (count, daemon) = (put_awkward_names(&home), home.serve("list = true"));
+    let (links, page) = (column(&json(&daemon, "/"), "href"), daemon.get("/").ok());
+    assert_eq!(links.len(), count);
+    for link in links {
+        assert!(page.contains(&format!("href=\"{link}\"")) && !link.contains(':'), "{link}");
+        assert_eq!(
+            daemon.get(&format!("/{link}")).body,
+            Vec::from_iter(percent_encoding::percent_decode_str(&link))
+        );
+    }
+    home.put("<i>/a", "");
+    assert!(!page.contains("<script") && !daemon.get("/<i>/").ok().contains("<i>"));
+}
+
+#[test]
+fn only_what_can_be_fetched_is_listed() {
+    let home = Home::new();
+    home.link("www/inside", home.put("file", "four"));
+    home.link("www/outside", home.write("secret", ""));
+    home.link("www/dangling", "nowhere");
+    home.put(".hidden", "");
+    nix::unistd::mkfifo(&home.path("www/fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let listing = json(&home.serve("list = true"), "/");
+    assert_eq!(
+        (column(&listing, "name"), &listing["entries"][1]["size"]),
+        (vec!["file".into(), "inside".into()], &4.into())
+    );
+}
+
+#[test]
+fn it_sorts_by_each_column_with_directories_first() {
+    let home = Home::new();
+    for (name, size, time) in [("b10", 1, 200), ("B2", 3, 100), ("a", 2, 300), ("z/index.html", 0, 0)] {
+        set_time(&home.put(name, "x".repeat(size)), time);
+    }
+    let daemon = home.serve("list = true");
+    let order = |query| column(&json(&daemon, &format!("/?{query}")), "name").join(" ");
+    assert_eq!(
+        ["", "order=desc", "sort=size", "sort=modified"].map(order),
+        ["z a B2 b10", "z b10 B2 a", "z b10 a B2", "z B2 b10 a"]
+    );
+}
+
+#[test]
+fn a_hundred_thousand_entries_come_in_pages_without_a_stall() {
+    let home = Home::new();
+    // Links are quicker to make than files, and an inode can have this many.
+    for number in 0..100_000 {
+        match number % 50_000 {
+            0 => _ = home.put(number.to_string(), ""),
+            step => std::fs::hard_link(
+                home.path(format!("www/{}", number - step)),
+                home.path(format!("www/{number}")),
+            )
+            .unwrap(),
+        }
+    }
+    let daemon = home.serve("list = true");
+    let before = daemon.process.memory_kib("VmHWM");
+    let (first, last) = (json(&daemon, "/?page=49"), json(&daemon, "/?page=50"));
+    assert_eq!(
+        (&first["total"], &first["next"]),
+        (&100_000.into(), &"?sort=name&order=asc&page=50&format=json".into())
+    );
+    assert_eq!(
+        (column(&last, "name"), &last["next"]),
+        (Vec::from_iter((98_000..100_000).map(|n| n.to_string())), &Value::Null)
+    );
+    assert!(daemon.process.memory_kib("VmHWM") - before < 64 << 10);
+    assert!(home.ringloop("status", &[]).unwrap().contains("with 0 stalls"));
+}

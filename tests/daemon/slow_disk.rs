@@ -1,0 +1,193 @@
+//! The promise, on a FUSE mount that answers only when the test lets it.
+
+use std::ffi::OsStr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use fuser::{
+    FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, LockOwner, OpenFlags,
+    ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, Request,
+};
+
+use crate::support::{Wire, eventually, request};
+use crate::{Home, SITE};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Step {
+    LookUp,
+    Open,
+    Read,
+    Close,
+}
+
+#[derive(Default)]
+struct State {
+    hangs_at: Option<Step>,
+    held: Vec<Box<dyn FnOnce() + Send>>,
+    /// Every byte of every file, and its time.
+    version: u8,
+}
+
+/// Each name that is a number is a file of that many bytes.
+#[derive(Clone, Default)]
+struct Disk(Arc<Mutex<State>>);
+
+impl Disk {
+    fn answer(&self, step: Step, reply: impl FnOnce() + Send + 'static) {
+        let mut state = self.0.lock().unwrap();
+        if state.hangs_at == Some(step) { state.held.push(Box::new(reply)) } else { reply() }
+    }
+
+    fn hang_at(&self, step: Option<Step>) {
+        let mut state = self.0.lock().unwrap();
+        state.hangs_at = step;
+        state.held.drain(..).for_each(|reply| reply());
+    }
+
+    fn await_victim(&self) {
+        eventually(|| !self.0.lock().unwrap().held.is_empty());
+    }
+
+    fn attributes(&self, ino: INodeNo) -> FileAttr {
+        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(self.0.lock().unwrap().version.into());
+        let kind = if ino == INodeNo::ROOT { FileType::Directory } else { FileType::RegularFile };
+        let (uid, gid, rdev, blksize, flags, blocks) = Default::default();
+        let (atime, mtime, ctime, crtime) = (time, time, time, time);
+        FileAttr {
+            ino,
+            size: ino.0,
+            blocks,
+            atime,
+            mtime,
+            ctime,
+            crtime,
+            kind,
+            perm: 0o755,
+            nlink: 1,
+            uid,
+            gid,
+            rdev,
+            blksize,
+            flags,
+        }
+    }
+}
+
+impl Filesystem for Disk {
+    fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let Ok(size) = name.to_string_lossy().parse() else { return reply.error(fuser::Errno::ENOENT) };
+        let attributes = self.attributes(INodeNo(size));
+        self.answer(Step::LookUp, move || reply.entry(&Duration::ZERO, &attributes, Generation(0)));
+    }
+
+    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        reply.attr(&Duration::ZERO, &self.attributes(ino));
+    }
+
+    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        self.answer(Step::Open, || reply.opened(FileHandle(0), FopenFlags::empty()));
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        let bytes =
+            vec![self.0.lock().unwrap().version; ino.0.saturating_sub(offset).min(size.into()) as usize];
+        self.answer(Step::Read, move || reply.data(&bytes));
+    }
+
+    fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        self.answer(Step::Close, || reply.ok());
+    }
+}
+
+/// It must be dropped before the daemon, which cannot die while it waits for an answer.
+struct Mounted(Disk, #[expect(dead_code, reason = "it unmounts")] fuser::BackgroundSession);
+
+impl Mounted {
+    /// Under a running server, which must notice the new mount.
+    fn at(home: &Home) -> Self {
+        std::fs::create_dir(home.path("www/slow")).unwrap();
+        home.link("www/link", "slow");
+        let disk = Disk::default();
+        Self(
+            disk.clone(),
+            fuser::spawn_mount(disk, home.path("www/slow"), &fuser::Config::default()).unwrap(),
+        )
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        self.0.hang_at(None);
+    }
+}
+
+#[test]
+#[ignore = "needs root, for FUSE"]
+fn a_hung_disk_holds_up_only_the_requests_that_need_it() {
+    let home = Home::new();
+    home.put("hot", "hot");
+    let daemon = home.serve("");
+    let mount = Mounted::at(&home);
+    for (round, step) in [Step::LookUp, Step::Open, Step::Read, Step::Close].into_iter().enumerate() {
+        mount.0.hang_at(Some(step));
+        // More than the workers have threads, half of them by way of a link, and some too large to cache.
+        let ask = |number: usize| {
+            let (size, mut wire) =
+                (1000 * round + number + if number % 100 == 2 { 9 << 20 } else { 2 }, daemon.wire());
+            wire.send(request("GET", &format!("/{}/{size}", ["slow", "link"][number / 2 % 2]), &[]));
+            (size, wire)
+        };
+        let victims: Vec<(usize, Wire)> = (0..600).map(ask).collect();
+        mount.0.await_victim();
+        for number in 0..50 {
+            home.put(format!("cold-{round}-{number}"), "cold");
+            assert_eq!(
+                [daemon.get("/hot").ok(), daemon.get(&format!("/cold-{round}-{number}")).ok()],
+                ["hot", "cold"],
+                "{step:?}"
+            );
+        }
+        mount.0.hang_at(None);
+        victims.into_iter().for_each(|(size, mut wire)| assert_eq!(wire.reply().body.len(), size));
+    }
+    assert!(home.ringloop("status", &[]).unwrap().contains("with 0 stalls"));
+}
+
+#[test]
+#[ignore = "needs root, for FUSE"]
+fn a_request_to_a_hung_disk_times_out_and_a_stop_keeps_its_deadline() {
+    let home = Home::new();
+    let limits = "limits = { response_timeout = \"200ms\", stop_timeout = \"200ms\" }";
+    let daemon = home.start(&format!("access_log = \"log\"\n{limits}\n{SITE}"));
+    let mount = Mounted::at(&home);
+    mount.0.hang_at(Some(Step::Open));
+    assert_eq!(daemon.get("/slow/10").status, 504);
+    daemon.process.signal(nix::sys::signal::SIGTERM);
+    eventually(|| {
+        std::net::TcpStream::connect(daemon.addresses[0]).is_err()
+            && home.path("run").read_dir().unwrap().count() == 0
+    });
+    assert!(std::fs::read_to_string(home.path("log")).unwrap().contains("\" 504 "));
+}
+
+#[test]
+#[ignore = "needs root, for FUSE"]
+fn a_change_that_raises_no_event_is_seen_at_once() {
+    let home = Home::new();
+    let daemon = home.serve("");
+    let mount = Mounted::at(&home);
+    for version in 1..5 {
+        mount.0.0.lock().unwrap().version = version;
+        (0..4).for_each(|_| assert_eq!(daemon.get("/slow/3").body, [version; 3]));
+    }
+}
