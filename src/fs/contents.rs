@@ -86,8 +86,8 @@ impl Version {
         if untouched || appended_to()? { Ok(()) } else { Err(changed()) }
     }
 
-    fn read_piece(&self, rest: Range<u64>) -> io::Result<Bytes> {
-        let mut piece = vec![0; (rest.end - rest.start).min(PIECE_BYTES) as usize];
+    fn read_piece(&self, rest: Range<u64>, size: u64) -> io::Result<Bytes> {
+        let mut piece = vec![0; (rest.end - rest.start).min(size) as usize];
         Self::read_exactly(&self.0.fd, &mut piece, rest.start)?;
         if rest.start + piece.len() as u64 == rest.end {
             self.verify()?;
@@ -173,8 +173,12 @@ impl Contents {
 
     /// The bytes as a stream.
     pub fn into_reader(self) -> Reader {
+        self.into_pieces(PIECE_BYTES)
+    }
+
+    pub(crate) fn into_pieces(self, size: u64) -> Reader {
         let length = self.len();
-        Reader::new(Rc::new(Pieces { next: Cell::new(self.range.start), contents: self }), Some(length))
+        Reader::new(Rc::new(Pieces { next: Cell::new(self.range.start), contents: self, size }), Some(length))
     }
 
     /// Sends what a non-blocking `socket` takes now. A pool thread does it, since the disk may be slow.
@@ -207,6 +211,7 @@ impl Contents {
 struct Pieces {
     contents: Contents,
     next: Cell<u64>,
+    size: u64,
 }
 
 impl Source for Pieces {
@@ -216,10 +221,11 @@ impl Source for Pieces {
         if rest.is_empty() {
             return done.call_soon(lp, Ok(None));
         }
-        self.next.set(rest.end.min(rest.start + PIECE_BYTES));
+        let size = self.size;
+        self.next.set(rest.end.min(rest.start + size));
         lp.add_job(
             lane.as_ref(),
-            move || version.read_piece(rest),
+            move || version.read_piece(rest, size),
             |lp, piece| done.call(lp, piece.flatten().map(Some)),
         );
     }

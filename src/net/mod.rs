@@ -34,6 +34,7 @@ mod listener;
 mod proxy_header;
 mod spread;
 mod stream;
+pub mod tls;
 mod udp;
 
 pub use address::Address;

@@ -15,7 +15,7 @@ use crate::stream::{self, Feed, Reader, Sink, Writer};
 /// A write completes at once while less than this is unsent.
 const MAX_BACKLOG_BYTES: usize = 128 << 10;
 
-/// A TCP or Unix connection. Dropping it closes it.
+/// A TCP or Unix connection, plain or with [TLS](super::tls). Dropping it closes it.
 pub struct Stream {
     link: Rc<Link>,
 }
@@ -23,6 +23,11 @@ pub struct Stream {
 impl Stream {
     pub(super) fn new(link: Rc<Link>) -> Self {
         Self { link }
+    }
+
+    pub(super) fn secured(self, session: super::tls::Session) -> Self {
+        self.link.secure(session);
+        self
     }
 
     pub(crate) fn into_link(self) -> Rc<Link> {
@@ -87,6 +92,9 @@ impl Duplex {
         } else if !self.attached.replace(true) {
             self.link.attach(lp, self);
         }
+        if self.output.get() == Output::Finishing {
+            self.link.end_output();
+        }
         self.link.flush(lp);
         if self.output.get() == Output::Finishing && self.link.is_drained() {
             self.output.set(Output::Finished);
@@ -122,7 +130,7 @@ impl Protocol for Duplex {
 
     fn ended(self: Rc<Self>, lp: &mut Loop) {
         self.input_ended.set(true);
-        self.feed.end(Ok(()));
+        self.feed.end(self.link.confirm_end());
         self.settle(lp);
     }
 
@@ -172,6 +180,7 @@ impl Sink for Outlet {
                     io::ErrorKind::ConnectionAborted,
                     "the writer was dropped unfinished",
                 )));
+                duplex.link.reset_on_close();
                 duplex.link.close(lp);
             }
         });

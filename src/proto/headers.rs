@@ -2,14 +2,25 @@
 
 use std::error::Error;
 use std::fmt;
+use std::sync::OnceLock;
 
 use super::{TOKEN, is_field_text};
 
 /// A list of header fields. No name or value in it can break out of its line.
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(Clone, Default)]
 pub struct Headers {
     lines: Vec<u8>,
+    /// The same for HTTP/2, once that has been asked for.
+    block: OnceLock<Box<[u8]>>,
 }
+
+impl PartialEq for Headers {
+    fn eq(&self, other: &Self) -> bool {
+        self.lines == other.lines
+    }
+}
+
+impl Eq for Headers {}
 
 /// A header that cannot be sent.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,20 +38,28 @@ impl fmt::Display for InvalidHeader {
 impl Error for InvalidHeader {}
 
 /// Fields that describe the connection or the framing, which is the transport's to do.
-const FRAMING: [&str; 6] =
-    ["content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "date"];
+const FRAMING: [&str; 8] = [
+    "content-length",
+    "transfer-encoding",
+    "connection",
+    "keep-alive",
+    "upgrade",
+    "date",
+    "te",
+    "proxy-connection",
+];
 
 impl Headers {
     /// An empty list.
     pub const fn new() -> Self {
-        Self { lines: Vec::new() }
+        Self { lines: Vec::new(), block: OnceLock::new() }
     }
 
     /// Adds a field after any others of that name.
     ///
     /// # Errors
     /// If the name is not a token, the value has a control character, or the field is one that ringloop
-    /// writes itself: `Content-Length`, `Transfer-Encoding`, `Connection`, `Keep-Alive`, `Upgrade`, `Date`.
+    /// writes itself: `Date`, `Content-Length`, and those about the connection, such as `Transfer-Encoding`.
     pub fn append(&mut self, name: &str, value: impl AsRef<[u8]>) -> Result<(), InvalidHeader> {
         let value = value.as_ref();
         let problem = if name.is_empty() || !TOKEN.contains_all(name.as_bytes()) {
@@ -58,13 +77,14 @@ impl Headers {
 
     pub(crate) fn from_parsed(fields: &[httparse::Header<'_>]) -> Self {
         let size = fields.iter().map(|field| field.name.len() + field.value.len() + 4).sum();
-        let mut headers = Self { lines: Vec::with_capacity(size) };
+        let mut headers = Self { lines: Vec::with_capacity(size), block: OnceLock::new() };
         fields.iter().for_each(|field| headers.push(field.name, field.value));
         headers
     }
 
     /// Adds a field that is known to be well formed.
     pub(crate) fn push(&mut self, name: &str, value: impl AsRef<[u8]>) {
+        self.block.take();
         write_field(&mut self.lines, name, value.as_ref());
     }
 
@@ -91,6 +111,24 @@ impl Headers {
             (line, rest) = rest.split_at(memchr::memchr(b'\n', rest)? + 1);
             let colon = line.iter().position(|&byte| byte == b':')?;
             Some((str::from_utf8(&line[..colon]).ok()?, &line[colon + 2..line.len() - 2]))
+        })
+    }
+
+    #[inline]
+    pub(crate) fn write_block(&self, out: &mut Vec<u8>) {
+        if !self.lines.is_empty() {
+            self.iter().for_each(|(name, value)| super::h2::hpack::write_field(out, name, value));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn as_block(&self) -> &[u8] {
+        self.block.get().unwrap_or_else(|| {
+            // Encoded outside the cell, so that another loop never waits for it.
+            let mut block = Vec::new();
+            self.write_block(&mut block);
+            let block = block.into();
+            self.block.get_or_init(|| block)
         })
     }
 

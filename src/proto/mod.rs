@@ -2,6 +2,7 @@
 
 pub mod condition;
 pub mod h1;
+pub mod h2;
 pub mod headers;
 pub mod path;
 pub mod range;

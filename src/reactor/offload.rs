@@ -26,6 +26,7 @@ pub(super) struct Jobs {
     pending: Slots<Pending>,
     awaited: usize,
     pushed: bool,
+    computing: Lane,
 }
 
 struct Pending {
@@ -112,7 +113,13 @@ impl<W: FnOnce() -> T + Send, T: Send> Job for Task<W, T> {
 
 impl Jobs {
     pub fn new(results: Arc<Mailbox>) -> io::Result<Self> {
-        Ok(Self { pool: Pool::new(results)?, pending: Slots::default(), awaited: 0, pushed: false })
+        Ok(Self {
+            pool: Pool::new(results)?,
+            pending: Slots::default(),
+            awaited: 0,
+            pushed: false,
+            computing: Lane::new(2, 65_536),
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -186,6 +193,11 @@ impl Loop {
             self.jobs.push(ticket);
         }
         OpId(ticket)
+    }
+
+    /// For the library's own computations, which more threads would only make compete with the loop.
+    pub(crate) fn computing_lane(&self) -> Lane {
+        self.jobs.computing.clone()
     }
 
     pub(super) fn cancel_job(&mut self, ticket: Ticket) -> bool {

@@ -5,16 +5,17 @@ use std::process::Command;
 use crate::support::child::Running;
 use crate::{Daemon, Home, SITE, finish};
 
-const REPORT: &str = "const report = text => fetch('/report?' + text); \
+pub const REPORT: &str = "const report = text => fetch('/report?' + text); \
                       onerror = text => report('failed:' + text); onunhandledrejection = event => report('failed:' + event.reason);";
 
-fn visit(home: &Home, daemon: &Daemon, path: &str) -> Running {
+pub fn visit(home: &Home, daemon: &Daemon, path: &str) -> Running {
     let mut chromium = Command::new("chromium");
     chromium.args([
         "--headless",
         "--disable-gpu",
         "--disable-quic",
         "--no-first-run",
+        "--ignore-certificate-errors",
         "--remote-debugging-port=0",
     ]);
     chromium.args(["--disable-background-networking", "--disable-component-update", "--disable-sync"]);
@@ -24,7 +25,7 @@ fn visit(home: &Home, daemon: &Daemon, path: &str) -> Running {
 }
 
 #[track_caller]
-fn reported(daemon: &mut Daemon) -> String {
+pub fn reported(daemon: &mut Daemon) -> String {
     daemon.process.says("GET /report?").split(['?', ' ']).nth(7).unwrap().into()
 }
 

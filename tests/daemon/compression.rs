@@ -1,7 +1,10 @@
 use std::io::Read;
 
-use crate::support::{Reply, eventually, noise, request};
+use crate::support::protocols::{Protocol, over_each_protocol};
+use crate::support::{Reply, eventually, noise};
 use crate::{Daemon, Home, set_mode, set_time};
+
+over_each_protocol!(each_form_has_its_own_length_tag_and_ranges,);
 
 fn prose(lines: usize) -> String {
     (0..lines).map(|line| format!("<p>This is line {line} of the page.</p>\n")).collect()
@@ -23,9 +26,8 @@ fn decoded(reply: &Reply) -> String {
     text
 }
 
-#[test]
-fn each_form_has_its_own_length_tag_and_ranges() {
-    let (home, page, mut tags) = (Home::new(), prose(300), std::collections::HashSet::new());
+fn each_form_has_its_own_length_tag_and_ranges(protocol: Protocol) {
+    let (home, page, mut tags) = (Home::over(protocol), prose(300), std::collections::HashSet::new());
     home.put("page.html", &page);
     let daemon = home.serve("");
     for coding in ["br", "zstd", "gzip", "identity"] {
@@ -35,7 +37,7 @@ fn each_form_has_its_own_length_tag_and_ranges() {
         assert_eq!(reply.header("Content-Encoding"), coding.replace("identity", ""));
         assert!(tags.insert(reply.header("ETag")));
 
-        let head = daemon.wire().send(request("HEAD", "/page.html", &[&accept])).head();
+        let head = daemon.send("HEAD", "/page.html", &[&accept]);
         assert_eq!(head.header("Content-Length"), reply.body.len().to_string());
         let unchanged =
             daemon.get_with("/page.html", &[&accept, &format!("If-None-Match: {}", reply.header("ETag"))]);

@@ -106,6 +106,7 @@ fn the_manual_has_every_key_with_its_default() {
         ("`[[site]]`", "Site"),
         ("`[site.route", "Route"),
         ("`auth`", "Auth"),
+        ("`tls`", "Tls"),
     ] {
         let section = manual.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
         let rows = section
@@ -156,6 +157,8 @@ fn every_config_that_we_show_is_good() {
             std::fs::create_dir_all(home.path(&path[1..])).unwrap();
         }
         home.write("users.htpasswd", "");
+        std::fs::rename(home.path("site.cert"), home.path("fullchain.pem")).unwrap();
+        std::fs::rename(home.path("site.key"), home.path("privkey.pem")).unwrap();
         home.write("ringloop.toml", config.replace("\"/srv/", "\"srv/").replace("\"/var/", "\"var/"));
         home.ringloop("check", &[]).unwrap_or_else(|error| panic!("{error}"));
     }

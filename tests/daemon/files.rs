@@ -5,8 +5,20 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
 use crate::support::child::Running;
-use crate::support::{self, noise, request};
+use crate::support::protocols::{Protocol, over_each_protocol};
+use crate::support::{self, noise};
 use crate::{Home, PROGRAM, set_mode, set_time};
+
+over_each_protocol!(
+    the_dot_rule_applies_only_below_the_root,
+    a_directory_gains_its_slash_by_a_relative_redirect,
+    what_is_not_a_file_is_a_404,
+    links_are_followed_inside_the_root_and_where_allowed,
+    types_are_those_that_browsers_and_players_need,
+    ranges_are_right_from_memory_and_from_disk,
+    a_range_of_an_empty_file_is_the_file_and_one_past_a_small_page_is_clamped,
+    tags_follow_content_so_replicas_agree_and_fixed_times_fool_nobody,
+);
 
 #[test]
 fn serve_prints_its_url_and_shows_requests() {
@@ -20,9 +32,8 @@ fn serve_prints_its_url_and_shows_requests() {
     assert!(server.says("GET /deep/link").starts_with("200"));
 }
 
-#[test]
-fn the_dot_rule_applies_only_below_the_root() {
-    let home = Home::new();
+fn the_dot_rule_applies_only_below_the_root(protocol: Protocol) {
+    let home = Home::over(protocol);
     for name in ["a.txt", ".env", ".git/config", ".well-known/x", ".well-known/.x", "sub/.hidden"] {
         home.write(format!(".cache/img/{name}"), name);
     }
@@ -32,9 +43,8 @@ fn the_dot_rule_applies_only_below_the_root() {
     assert_eq!([".env", "%2Eenv", ".git/config", ".well-known/.x", "sub/.hidden"].map(status), [404; 5]);
 }
 
-#[test]
-fn a_directory_gains_its_slash_by_a_relative_redirect() {
-    let home = Home::new();
+fn a_directory_gains_its_slash_by_a_relative_redirect(protocol: Protocol) {
+    let home = Home::over(protocol);
     home.put("dir/index.html", "");
     home.put("hello/index.html", "");
     let daemon = home.serve("[site.route.\"/src\"]\ndir = \"www\"");
@@ -46,9 +56,8 @@ fn a_directory_gains_its_slash_by_a_relative_redirect() {
     }
 }
 
-#[test]
-fn what_is_not_a_file_is_a_404() {
-    let home = Home::new();
+fn what_is_not_a_file_is_a_404(protocol: Protocol) {
+    let home = Home::over(protocol);
     home.put("file.txt", "");
     home.put("unindexed/a", "");
     home.link("www/loop", "loop");
@@ -60,12 +69,11 @@ fn what_is_not_a_file_is_a_404() {
         let reply = daemon.get(target);
         assert_eq!((reply.status, reply.header("Cache-Control")), (404, "no-store".into()), "{target}");
     }
-    assert_eq!(daemon.wire().send(request("DELETE", "/file.txt", &[])).reply().header("Allow"), "GET, HEAD");
+    assert_eq!(daemon.send("DELETE", "/file.txt", &[]).header("Allow"), "GET, HEAD");
 }
 
-#[test]
-fn links_are_followed_inside_the_root_and_where_allowed() {
-    let home = Home::new();
+fn links_are_followed_inside_the_root_and_where_allowed(protocol: Protocol) {
+    let home = Home::over(protocol);
     home.link("www/absolute.txt", home.put("real.bin", "inside"));
     home.link("www/shared", home.write("shared/a", "allowed").parent().unwrap());
     home.link("www/secret", home.write("shared-not/a", "secret"));
@@ -89,8 +97,7 @@ fn a_file_that_cannot_be_read_is_a_403_and_the_log_says_why() {
     assert_eq!(daemon.get("/pri%0Avate").status, 403);
 }
 
-#[test]
-fn types_are_those_that_browsers_and_players_need() {
+fn types_are_those_that_browsers_and_players_need(protocol: Protocol) {
     let types = [
         ("a.mjs", "text/javascript; charset=utf-8"),
         ("a.wasm", "application/wasm"),
@@ -105,7 +112,7 @@ fn types_are_those_that_browsers_and_players_need() {
         ("a.zzqx", "application/octet-stream"),
         ("a.own", "text/x-own; charset=latin1"),
     ];
-    let home = Home::new();
+    let home = Home::over(protocol);
     let daemon = home.serve("types = { \".OWN\" = \"text/x-own; charset=latin1\" }");
     for (name, media_type) in types {
         home.put(name, "");
@@ -113,9 +120,8 @@ fn types_are_those_that_browsers_and_players_need() {
     }
 }
 
-#[test]
-fn ranges_are_right_from_memory_and_from_disk() {
-    let home = Home::new();
+fn ranges_are_right_from_memory_and_from_disk(protocol: Protocol) {
+    let home = Home::over(protocol);
     let daemon = home.serve("");
     for size in [1000, 9_000_000] {
         let content = noise(size, 1);
@@ -151,9 +157,8 @@ fn ranges_are_right_from_memory_and_from_disk() {
     }
 }
 
-#[test]
-fn a_range_of_an_empty_file_is_the_file_and_one_past_a_small_page_is_clamped() {
-    let home = Home::new();
+fn a_range_of_an_empty_file_is_the_file_and_one_past_a_small_page_is_clamped(protocol: Protocol) {
+    let home = Home::over(protocol);
     home.put("empty", "");
     home.put("page.html", "small");
     let daemon = home.serve("");
@@ -167,9 +172,8 @@ fn a_range_of_an_empty_file_is_the_file_and_one_past_a_small_page_is_clamped() {
     );
 }
 
-#[test]
-fn tags_follow_content_so_replicas_agree_and_fixed_times_fool_nobody() {
-    let homes = [Home::new(), Home::new()];
+fn tags_follow_content_so_replicas_agree_and_fixed_times_fool_nobody(protocol: Protocol) {
+    let homes = [Home::over(protocol), Home::over(protocol)];
     let [first, second] = homes.each_ref().map(|home| home.serve(""));
     let build = |home: &Home, content: &[u8]| set_time(&home.put("app.js", content), 0);
     homes.iter().for_each(|home| build(home, b"version 1"));
@@ -185,30 +189,51 @@ fn tags_follow_content_so_replicas_agree_and_fixed_times_fool_nobody() {
 
     let tags = [1, 2].map(|seed| {
         build(&homes[0], &noise(9_000_000, seed));
-        first.wire().send(request("HEAD", "/app.js", &[])).head().header("ETag")
+        first.send("HEAD", "/app.js", &[]).header("ETag")
     });
     assert_ne!(tags[0], tags[1]);
+}
+
+/// The memory that the daemon gains for each connection that `connect` leaves open.
+fn bytes_per_connection<C>(daemon: &crate::Daemon, most: u64, connect: impl Fn() -> C) -> usize {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let (_, allowed) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, allowed, allowed).unwrap();
+    // The first requests touch the receive buffers, which all the connections of a worker share.
+    (0..30).for_each(|_| drop([(); 40].map(|()| connect())));
+    let before = daemon.process.memory_kib("RssAnon");
+    let idle = Vec::from_iter((0..most.min(allowed / 2)).map(|_| connect()));
+    let each = (daemon.process.memory_kib("RssAnon") - before) * 1024 / idle.len();
+    println!("{each} bytes for each of {} idle connections", idle.len());
+    each
 }
 
 #[test]
 fn an_idle_connection_costs_under_512_bytes() {
     let home = Home::new();
     home.put("a", noise(1000, 1));
-    let (_, allowed) = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE).unwrap();
-    nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, allowed, allowed).unwrap();
-    let (daemon, count) = (home.serve(""), allowed.min(10_000) as usize / 2);
-    let connect = |count| {
-        Vec::from_iter(
-            (0..count)
-                .map(|_| daemon.wire())
-                .map(|mut wire| (wire.get("/a", &[]).status, wire.0.into_inner())),
-        )
+    let daemon = home.serve("");
+    let connect = || {
+        let mut wire = daemon.wire();
+        wire.get("/a", &[]).ok();
+        wire.0.into_inner()
     };
-    // The first requests touch the receive buffers, which all connections share.
-    (0..4).for_each(|_| drop(connect(300)));
-    let before = daemon.process.memory_kib("RssAnon");
-    let _idle = connect(count);
-    let each = (daemon.process.memory_kib("RssAnon") - before) * 1024 / count;
-    println!("{each} bytes for each of {count} idle connections");
-    assert!(each < 512, "{each} bytes");
+    assert!(bytes_per_connection(&daemon, 5000, connect) < 512);
+}
+
+#[test]
+fn an_idle_http2_connection_with_tls_costs_under_12_kib() {
+    use std::io::{Read, Write};
+    let home = Home::over(Protocol::H2Tls);
+    home.put("index.html", noise(1000, 1));
+    let (daemon, config) = (home.serve(""), support::tls::client(rustls::ALL_VERSIONS, "h2"));
+    let connect = || {
+        let mut stream =
+            support::tls::connect(&config, "localhost", support::socket(daemon.addresses[0])).unwrap();
+        // The preface, no settings, and a request for `/`.
+        stream.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0\0\0\x06\x01\x05\0\0\0\x01\x82\x87\x84\x41\x01a").unwrap();
+        stream.read_exact(&mut [0; 1100]).unwrap();
+        stream.sock
+    };
+    assert!(bytes_per_connection(&daemon, 1000, connect) < 12 << 10);
 }

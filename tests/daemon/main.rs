@@ -5,6 +5,8 @@
 #![expect(clippy::disallowed_methods, reason = "tests block")]
 
 mod browser;
+mod certificates;
+mod clients;
 mod compression;
 mod config;
 mod deploys;
@@ -30,6 +32,7 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use support::child::Running;
+use support::protocols::Protocol;
 use support::{Reply, Wire};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_ringloop");
@@ -38,11 +41,17 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_ringloop");
 const SITE: &str = "[[site]]\nlisten = [\"127.0.0.1:0\"]\n[site.route.\"/\"]\ndir = \"www\"\n";
 
 /// A directory with `www` and a config in it.
-struct Home(tempfile::TempDir);
+struct Home(tempfile::TempDir, Protocol);
 
 impl Home {
     fn new() -> Self {
-        let home = Self(tempfile::tempdir().unwrap());
+        Self::over(Protocol::Plain)
+    }
+
+    /// Its sites speak `protocol`, and so do the `get` methods of its daemons.
+    fn over(protocol: Protocol) -> Self {
+        let home = Self(tempfile::tempdir().unwrap(), protocol);
+        certificates::install(&home, "site", &support::tls::pair(&["localhost"]));
         fs::create_dir(home.path("www")).unwrap();
         home
     }
@@ -70,6 +79,7 @@ impl Home {
     }
 
     fn configure(&self, config: &str) {
+        let config = if self.1.is_secure() { certificates::secured(config, "site") } else { config.into() };
         self.write("ringloop.toml", format!("workers = 2\n{config}"));
     }
 
@@ -93,7 +103,7 @@ impl Home {
 
     fn start(&self, config: &str) -> Daemon {
         self.configure(config);
-        Daemon::new(Running::start(self.command("run")))
+        Daemon { protocol: self.1, ..Daemon::new(Running::start(self.command("run"))) }
     }
 
     /// Serves `www`, with these settings for its route.
@@ -136,12 +146,13 @@ fn set_time(path: &Path, seconds: u64) {
 struct Daemon {
     process: Running,
     addresses: Vec<SocketAddr>,
+    protocol: Protocol,
 }
 
 impl Daemon {
     #[track_caller]
     fn new(mut process: Running) -> Self {
-        Self { addresses: process.addresses("listening on"), process }
+        Self { addresses: process.addresses("listening on"), process, protocol: Protocol::Plain }
     }
 
     fn wire(&self) -> Wire {
@@ -155,11 +166,16 @@ impl Daemon {
 
     #[track_caller]
     fn get_with(&self, target: &str, headers: &[&str]) -> Reply {
-        support::get(self.addresses[0], target, headers)
+        self.send("GET", target, headers)
+    }
+
+    #[track_caller]
+    fn send(&self, method: &str, target: &str, headers: &[&str]) -> Reply {
+        self.protocol.send(self.addresses[0], method, target, headers, &[]).unwrap()
     }
 
     fn url(&self, path: &str) -> String {
-        format!("http://{}{path}", self.addresses[0])
+        format!("{}://{}{path}", if self.protocol.is_secure() { "https" } else { "http" }, self.addresses[0])
     }
 
     fn metrics_address(&self) -> SocketAddr {

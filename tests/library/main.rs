@@ -1,17 +1,20 @@
 //! The library, through its public API, real sockets, real files and the real ring.
 #![expect(clippy::disallowed_methods, reason = "tests block")]
 
+mod bodies;
 mod client;
 mod examples;
 mod files;
 mod flow;
 mod fs;
 mod guard;
+mod h2;
 mod net;
 mod reactor;
 mod server;
 #[path = "../support/mod.rs"]
 mod support;
+mod tls;
 
 use std::net::SocketAddr;
 use std::sync::mpsc;

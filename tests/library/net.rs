@@ -15,7 +15,7 @@ fn any_port() -> SocketAddr {
     ([127, 0, 0, 1], 0).into()
 }
 
-fn accept_one(lp: &mut Loop, listener: &Listener, serve: impl FnOnce(&mut Loop, Stream) + 'static) {
+pub fn accept_one(lp: &mut Loop, listener: &Listener, serve: impl FnOnce(&mut Loop, Stream) + 'static) {
     let pending = lp.insert(None);
     let take = move |lp: &mut Loop, stream| {
         let (accepting, serve): (_, Done<Stream>) = lp.remove(pending).flatten().unwrap();

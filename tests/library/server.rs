@@ -24,6 +24,13 @@ pub fn handle(lp: &mut Loop, request: Request<'_>, response: Response) {
                 Err(error) => response.send_failure(lp, &error),
             });
         }
+        "/hoard" => _ = lp.insert((request.body(), response)),
+        "/slow-sum" => {
+            let counting = request.body().on_data(0, |_, total, chunk| *total += chunk.len());
+            lp.set_timeout(Duration::from_millis(50), |lp| {
+                _ = counting.on_end(lp, |lp, total| response.send(lp, total.unwrap().to_string()))
+            });
+        }
         "/dropped" => drop(response),
         "/panic" => panic!("expected"),
         "/injected" => response.header("X", "a\r\nY: b").send(lp, ()),

@@ -45,11 +45,11 @@ impl Running {
         panic!("it never said {text:?}, only {:#?}", self.said);
     }
 
-    /// The addresses of the `http://` URLs in the next line that contains `text`.
+    /// The addresses of the URLs in the next line that contains `text`.
     #[track_caller]
     pub fn addresses(&mut self, text: &str) -> Vec<SocketAddr> {
         self.says(text)
-            .split("http://")
+            .split("://")
             .skip(1)
             .map(|url| url.split('/').next().unwrap().parse().unwrap())
             .collect()

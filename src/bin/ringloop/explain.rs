@@ -18,7 +18,7 @@ use crate::router::Handlers;
 pub fn run(source: &Source, url: &str, headers: &[String]) -> io::Result<()> {
     let plan = Plan::new(source, None)?;
     let (authority, target) = split(url);
-    let port = choose_port(&plan, authority)?;
+    let port = choose_port(&plan, authority, if url.starts_with("https:") { 443 } else { 80 })?;
     writeln!(io::stdout(), "the listener is {}", plan.ports[port].address)?;
     tracing_subscriber::fmt()
         .with_max_level(tracing::Level::DEBUG)
@@ -70,8 +70,8 @@ fn split(url: &str) -> (&str, &str) {
     (if authority.is_empty() { "localhost" } else { authority }, target)
 }
 
-/// The listener with the URL's port. For a URL without one: port 80, or else the first.
-fn choose_port(plan: &Plan, authority: &str) -> io::Result<usize> {
+/// The listener with the URL's port. For a URL without one: its scheme's, or else the first.
+fn choose_port(plan: &Plan, authority: &str, usual: u16) -> io::Result<usize> {
     let with_port = |wanted| {
         plan.ports.iter().position(|port| port.address.tcp().is_some_and(|tcp| tcp.port() == wanted))
     };
@@ -79,7 +79,7 @@ fn choose_port(plan: &Plan, authority: &str) -> io::Result<usize> {
         Some(port) => {
             with_port(port).ok_or_else(|| io::Error::other(format!("no site listens on port {port}")))
         }
-        None => Ok(with_port(80).unwrap_or(0)),
+        None => Ok(with_port(usual).unwrap_or(0)),
     }
 }
 

@@ -3,11 +3,13 @@
 //! A [`config`] is checked into a [`plan`]. The [`supervisor`] gives the plan to each [`worker`], whose
 //! [`router`] passes requests to the library's handlers.
 
+mod certificates;
 mod cli;
 mod config;
 mod control;
 mod doctor;
 mod explain;
+mod hosts;
 mod log;
 mod metrics;
 mod plan;
@@ -55,5 +57,6 @@ fn main() -> ExitCode {
 
 fn check(source: &Source) -> io::Result<()> {
     let plan = Plan::new(source, None)?;
-    writeln!(io::stdout(), "{} is good: {}", source.name(), plan.summary())
+    writeln!(io::stdout(), "{} is good: {}", source.name(), plan.summary())?;
+    certificates::summaries(&plan).iter().try_for_each(|certificate| writeln!(io::stdout(), "{certificate}"))
 }

@@ -47,6 +47,7 @@ pub struct Status {
     pub config: String,
     pub uptime_seconds: u64,
     pub listening: Vec<String>,
+    pub certificates: Vec<crate::certificates::Summary>,
     pub workers: usize,
     pub connections: usize,
     pub requests: u64,
@@ -77,6 +78,7 @@ impl Display for Status {
         )?;
         writeln!(out, "config       {}", self.config)?;
         writeln!(out, "listening    {}", self.listening.join(", "))?;
+        self.certificates.iter().try_for_each(|certificate| writeln!(out, "{certificate}"))?;
         writeln!(out, "workers      {}, with {} stalls", self.workers, self.stalls)?;
         writeln!(out, "connections  {}", self.connections)?;
         writeln!(out, "requests     {}", self.requests)?;

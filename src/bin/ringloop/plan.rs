@@ -12,6 +12,7 @@ use ringloop::handlers::auth::Realm;
 use ringloop::handlers::files::{Directory, Options};
 use ringloop::http::{self, CleanPath, Headers, IpNet};
 use ringloop::net::Address;
+use ringloop::net::tls::{Acceptor, Identity};
 
 use crate::config::{self, At, Host, LogFormat, LogTarget, Source};
 
@@ -34,12 +35,14 @@ pub struct Plan {
 pub struct Port {
     pub address: Address,
     pub proxy_protocol: bool,
+    pub tls: Option<Acceptor>,
     /// `None` stands for any other host.
     pub sites: HashMap<Option<Host>, usize>,
 }
 
 pub struct Site {
     pub name: String,
+    pub identity: Option<Identity>,
     pub headers: Headers,
     pub routes: Vec<Route>,
 }
@@ -84,7 +87,7 @@ impl Plan {
             .iter()
             .zip(1..)
             .map(|(site, number)| planner.site(site, number))
-            .collect::<io::Result<_>>()?;
+            .collect::<io::Result<Vec<_>>>()?;
         let access_log = config.access_log.as_ref().map(|target| planner.log_target(target)).transpose()?;
         Ok(Self {
             workers: config
@@ -100,7 +103,7 @@ impl Plan {
             log_level: config.log_level,
             metrics: config.metrics.as_ref().map(|listen| planner.address(listen)),
             trusted_proxies: config.trusted_proxies.iter().map(|network| network.0).collect(),
-            ports: planner.ports()?,
+            ports: planner.ports(&sites)?,
             sites,
             directories: planner.directories,
         })
@@ -133,7 +136,7 @@ impl Planner<'_> {
         }
     }
 
-    fn ports(&self) -> io::Result<Vec<Port>> {
+    fn ports(&self, sites: &[Site]) -> io::Result<Vec<Port>> {
         let (source, mut ports) = (self.source, Vec::<Port>::new());
         for (index, site) in source.config.site.iter().enumerate() {
             for address in site.listen.iter().map(|listen| self.address(listen)) {
@@ -148,6 +151,7 @@ impl Planner<'_> {
                     ports.push(Port {
                         address: address.clone(),
                         proxy_protocol: site.proxy_protocol,
+                        tls: None,
                         sites: HashMap::new(),
                     });
                     ports.len() - 1
@@ -156,6 +160,11 @@ impl Planner<'_> {
                 if port.proxy_protocol != site.proxy_protocol {
                     return Err(
                         source.error(site, format!("all sites on {address} must agree on `proxy_protocol`"))
+                    );
+                }
+                if port.sites.values().any(|&other| sites[other].identity.is_some() != site.tls.is_some()) {
+                    return Err(
+                        source.error(site, format!("either all sites on {address} have `tls`, or none"))
                     );
                 }
                 for host in site.hosts.iter().cloned().map(Some).chain(site.hosts.is_empty().then_some(None))
@@ -172,6 +181,7 @@ impl Planner<'_> {
                 }
             }
         }
+        ports.iter_mut().for_each(|port| port.tls = crate::certificates::acceptor(port, sites));
         Ok(ports)
     }
 
@@ -195,6 +205,11 @@ impl Planner<'_> {
                 return Err(source.error(prefix, "this site has another route for the same path"));
             }
         }
+        let load = |tls: &At<config::Tls>| {
+            Identity::load(source.resolve(&tls.cert), source.resolve(&tls.key))
+                .map_err(|error| source.error(tls, error))
+        };
+        let identity = site.tls.as_ref().map(load).transpose()?;
         let hosts = site
             .hosts
             .iter()
@@ -202,6 +217,7 @@ impl Planner<'_> {
         let hosts = if site.hosts.is_empty() { "any host".into() } else { Vec::from_iter(hosts).join(", ") };
         Ok(Site {
             name: format!("site {number} ({hosts})"),
+            identity,
             headers: without_cache_control(headers),
             routes: routes.into_values().collect(),
         })

@@ -9,6 +9,7 @@ use ringloop::handlers::auth::{Auth, Realm};
 use ringloop::handlers::files::Files;
 use ringloop::http::{CleanPath, Headers, Method, Request, Response, StatusCode};
 
+use crate::hosts::Hosts;
 use crate::plan::{self, Action, Plan};
 
 /// What one loop serves with. It outlives reloads.
@@ -24,9 +25,7 @@ struct Tools {
 /// The sites on one address.
 pub struct Router {
     handlers: Handlers,
-    /// A wildcard's key starts with its dot.
-    named: HashMap<Box<str>, Rc<Site>>,
-    other: Option<Rc<Site>>,
+    sites: Hosts<Rc<Site>>,
 }
 
 struct Site {
@@ -56,12 +55,7 @@ impl Handlers {
         let sites = Vec::from_iter(plan.sites.iter().map(|site| Rc::new(Site::new(site))));
         let router = |port: &plan::Port| Router {
             handlers: self.clone(),
-            named: port
-                .sites
-                .iter()
-                .filter_map(|(host, &site)| Some((host.as_ref()?.0[..].into(), Rc::clone(&sites[site]))))
-                .collect(),
-            other: port.sites.get(&None).map(|&site| Rc::clone(&sites[site])),
+            sites: Hosts::new(port, |site| Rc::clone(&sites[site])),
         };
         plan.ports.iter().map(router).collect()
     }
@@ -137,7 +131,7 @@ fn location(target: &str, rest: CleanPath<'_>, query: Option<&str>) -> String {
 impl Router {
     #[inline]
     pub fn handle(&self, lp: &mut Loop, request: Request<'_>, response: Response) {
-        let Some(site) = self.site(&request) else {
+        let Some(site) = self.sites.find(|| request.host()) else {
             return response.send_error(lp, StatusCode::MISDIRECTED_REQUEST, "no site here has that host");
         };
         tracing::debug!("the request is for {}", site.name);
@@ -160,23 +154,6 @@ impl Router {
                 None => self.handlers.run(lp, route, path, request, response),
             }
         });
-    }
-
-    /// The exact name first, then the longest wildcard.
-    #[inline]
-    fn site(&self, request: &Request<'_>) -> Option<&Site> {
-        const MAX_NAME_BYTES: usize = 255;
-        let named = || {
-            let (host, mut lower) = (request.host().trim_end_matches('.'), [0; MAX_NAME_BYTES]);
-            let lower = lower.get_mut(..host.len())?;
-            lower.copy_from_slice(host.as_bytes());
-            lower.make_ascii_lowercase();
-            let host = str::from_utf8(lower).ok()?;
-            self.named
-                .get(host)
-                .or_else(|| host.match_indices('.').find_map(|(dot, _)| self.named.get(&host[dot..])))
-        };
-        (!self.named.is_empty()).then(named).flatten().or(self.other.as_ref()).map(Rc::as_ref)
     }
 }
 

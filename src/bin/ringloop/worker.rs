@@ -74,6 +74,7 @@ impl Worker {
                 self.server.serve(lp, listener)?;
             }
             self.server.expect_proxy_header(listener.address(), port.proxy_protocol);
+            self.server.set_tls(listener.address(), port.tls.clone());
         }
         Ok(())
     }

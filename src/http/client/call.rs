@@ -67,23 +67,39 @@ impl Call {
 
     fn attempt(self: &Rc<Self>, lp: &mut Loop, may_reuse: bool) {
         let message = self.message.borrow();
-        let endpoint = message.url.endpoint();
-        if let Some(connection) = may_reuse.then(|| self.pool.take(&endpoint)).flatten() {
-            drop(endpoint);
+        if let Some(connection) = may_reuse.then(|| self.pool.take(message.url.origin())).flatten() {
             drop(message);
             return self.exchange(lp, &connection);
         }
-        let this = Rc::clone(self);
-        let connecting =
-            net::connect(lp, &endpoint, self.settings.idle_timeout, move |lp, stream| match stream {
-                _ if this.id.get().is_none() => {}
-                Ok(stream) => {
-                    let connection = Connection::open(lp, stream);
-                    this.exchange(lp, &connection);
-                }
-                Err(error) => this.fail(lp, error),
-            });
-        self.stage.replace(Stage::Connecting(connecting));
+        let (this, secure) = (Rc::clone(self), message.url.secure);
+        let connected = move |lp: &mut Loop, stream| this.connected(lp, stream, secure);
+        self.stage.replace(Stage::Connecting(net::connect(
+            lp,
+            &message.url.endpoint(),
+            self.settings.idle_timeout,
+            connected,
+        )));
+    }
+
+    fn connected(self: Rc<Self>, lp: &mut Loop, stream: io::Result<net::Stream>, needs_tls: bool) {
+        match stream {
+            _ if self.id.get().is_none() => {}
+            Ok(stream) if needs_tls => {
+                let this = Rc::clone(&self);
+                let secured = move |lp: &mut Loop, stream| this.connected(lp, stream, false);
+                self.stage.replace(Stage::Connecting(self.pool.tls.connect(
+                    lp,
+                    stream,
+                    self.message.borrow().url.host(),
+                    secured,
+                )));
+            }
+            Ok(stream) => {
+                let connection = Connection::open(lp, stream);
+                self.exchange(lp, &connection);
+            }
+            Err(error) => self.fail(lp, error),
+        }
     }
 
     fn exchange(self: &Rc<Self>, lp: &mut Loop, connection: &Rc<Connection>) {
@@ -149,7 +165,7 @@ impl Call {
 
     /// The response is complete, and its connection can take another request.
     pub fn release(&self, lp: &mut Loop, connection: &Rc<Connection>) {
-        self.pool.put(lp, &self.message.borrow().url.endpoint(), connection);
+        self.pool.put(lp, self.message.borrow().url.origin(), connection);
     }
 
     /// The connection failed. `stale` if it was a kept one and gave no byte, so the server may just have
@@ -196,7 +212,7 @@ impl Call {
             ["Content-Type", "Content-Encoding"].into_iter().for_each(|name| message.headers.remove(name));
             self.spent.set(false);
         }
-        if url.endpoint() != message.url.endpoint() {
+        if url.origin() != message.url.origin() {
             ["Authorization", "Proxy-Authorization", "Cookie", "Host"]
                 .into_iter()
                 .for_each(|name| message.headers.remove(name));

@@ -271,10 +271,10 @@ impl Protocol for Connection {
     }
 
     fn ended(self: Rc<Self>, lp: &mut Loop) {
-        let complete = self
-            .exchange
-            .borrow_mut()
-            .take_if(|exchange| matches!(exchange.reading, Reading::Body { until_close: true, .. }));
+        let complete = self.exchange.borrow_mut().take_if(|exchange| {
+            matches!(exchange.reading, Reading::Body { until_close: true, .. })
+                && self.link.confirm_end().is_ok()
+        });
         match complete {
             Some(exchange) => self.finish(lp, exchange, false),
             None => self.failed(

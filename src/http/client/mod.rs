@@ -41,7 +41,12 @@ impl Client {
         Self::default()
     }
 
-    /// Begins a request to an `http://` URL. A mistake in it is reported when it is sent.
+    /// A client that trusts what `connector` does, in place of the system's roots.
+    pub fn with_tls(connector: crate::net::tls::Connector) -> Self {
+        Self { pool: Rc::new(Pool::new(connector)) }
+    }
+
+    /// Begins a request to an `http://` or `https://` URL. A mistake in it is reported when it is sent.
     pub fn request(&self, method: Method, url: impl AsRef<str>) -> ClientRequest {
         let message = Url::parse(url.as_ref()).map(|url| Message {
             method,

@@ -1,4 +1,4 @@
-//! Idle connections, by the host and port that they lead to.
+//! Idle connections, by the origin that they lead to.
 
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::connection::Connection;
+use crate::net::tls::Connector;
 use crate::reactor::Loop;
 
 /// Less than the 5 s after which Node and Apache close theirs, so that we seldom meet one closing.
@@ -22,22 +23,27 @@ type Idle = Vec<(Weak<Connection>, Instant)>;
 pub(super) struct Pool {
     idle: RefCell<HashMap<Box<str>, Idle>>,
     sweeping: Cell<bool>,
+    pub tls: Connector,
 }
 
 impl Pool {
-    pub fn take(&self, endpoint: &str) -> Option<Rc<Connection>> {
+    pub fn new(tls: Connector) -> Self {
+        Self { tls, ..Self::default() }
+    }
+
+    pub fn take(&self, origin: &str) -> Option<Rc<Connection>> {
         let mut idle = self.idle.borrow_mut();
-        let idle = idle.get_mut(endpoint)?;
+        let idle = idle.get_mut(origin)?;
         std::iter::from_fn(|| idle.pop())
             .find_map(|(connection, _)| connection.upgrade().filter(|it| it.is_open()))
     }
 
-    pub fn put(self: &Rc<Self>, lp: &mut Loop, endpoint: &str, connection: &Rc<Connection>) {
+    pub fn put(self: &Rc<Self>, lp: &mut Loop, origin: &str, connection: &Rc<Connection>) {
         let (mut idle, entry) = (self.idle.borrow_mut(), (Rc::downgrade(connection), lp.now()));
-        match idle.get_mut(endpoint) {
+        match idle.get_mut(origin) {
             Some(others) if others.len() >= MAX_IDLE_PER_HOST => connection.close(lp),
             Some(others) => others.push(entry),
-            None => _ = idle.insert(endpoint.into(), vec![entry]),
+            None => _ = idle.insert(origin.into(), vec![entry]),
         }
         if !self.sweeping.replace(true) {
             let this = Rc::clone(self);

@@ -11,15 +11,14 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 const STRAY: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'^').add(b'`').add(b'{').add(b'|').add(b'}');
 
-/// `http://`, an authority, a path and perhaps a query.
+/// A scheme, an authority, a path and perhaps a query.
 #[derive(Clone)]
 pub(super) struct Url {
     pub text: Rc<str>,
     path_start: usize,
     has_port: bool,
+    pub secure: bool,
 }
-
-const SCHEME: &str = "http://";
 
 fn invalid(url: &str, cause: impl std::fmt::Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, format!("cannot request {url:?}: {cause}"))
@@ -38,9 +37,10 @@ impl Url {
     pub fn parse(text: &str) -> io::Result<Self> {
         let escaped = escaped(text.as_bytes());
         let uri = Uri::parse(&*escaped).map_err(|error| invalid(text, error))?;
-        if !uri.scheme().as_str().eq_ignore_ascii_case("http") {
-            return Err(invalid(text, "it does not start with http://"));
-        }
+        let scheme = ["http://", "https://"]
+            .into_iter()
+            .find(|known| known[..known.len() - 3].eq_ignore_ascii_case(uri.scheme().as_str()));
+        let scheme = scheme.ok_or_else(|| invalid(text, "it does not start with http:// or https://"))?;
         let authority = uri.authority().filter(|authority| !authority.host().is_empty());
         let authority = authority.ok_or_else(|| invalid(text, "it has no host"))?;
         if authority.has_userinfo() {
@@ -53,8 +53,8 @@ impl Url {
             authority.port_to_u16().map_err(|_| invalid(text, "the port is out of range"))?.is_some();
         let (authority, path) = (authority.as_str().trim_end_matches(':'), uri.path().as_str());
         let (mark, query) = uri.query().map_or(("", ""), |query| ("?", query.as_str()));
-        let text = [SCHEME, authority, if path.is_empty() { "/" } else { path }, mark, query].concat().into();
-        Ok(Self { text, path_start: SCHEME.len() + authority.len(), has_port })
+        let text = [scheme, authority, if path.is_empty() { "/" } else { path }, mark, query].concat().into();
+        Ok(Self { text, path_start: scheme.len() + authority.len(), has_port, secure: scheme == "https://" })
     }
 
     /// Where a `Location` leads from here.
@@ -66,7 +66,16 @@ impl Url {
     }
 
     pub fn authority(&self) -> &str {
-        &self.text[SCHEME.len()..self.path_start]
+        &self.origin()[if self.secure { "https://".len() } else { "http://".len() }..]
+    }
+
+    /// The scheme and the authority: what a connection can be shared by.
+    pub fn origin(&self) -> &str {
+        &self.text[..self.path_start]
+    }
+
+    pub fn host(&self) -> &str {
+        self.authority().rsplit_once(':').filter(|_| self.has_port).map_or(self.authority(), |(host, _)| host)
     }
 
     /// The path and the query.
@@ -76,6 +85,10 @@ impl Url {
 
     /// The host and the port to connect to.
     pub fn endpoint(&self) -> Cow<'_, str> {
-        if self.has_port { self.authority().into() } else { format!("{}:80", self.authority()).into() }
+        if self.has_port {
+            self.authority().into()
+        } else {
+            format!("{}:{}", self.authority(), if self.secure { 443 } else { 80 }).into()
+        }
     }
 }

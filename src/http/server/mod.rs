@@ -5,6 +5,7 @@
 
 mod forwarded;
 mod h1;
+mod h2;
 mod limits;
 mod record;
 mod request;
@@ -25,7 +26,9 @@ pub use request::{Request, SavedRequest};
 pub use response::Response;
 use roster::{Place, Roster};
 
+use crate::net::tls::Acceptor;
 use crate::net::{Address, Link, Listener, Stream};
+use crate::proto::h2::hpack::Fields;
 use crate::reactor::{Loop, OpId, Site, Stored, TimerId, later};
 
 /// How long a closing server still takes requests on open connections: one may be on its way.
@@ -67,6 +70,7 @@ pub fn create_server(handler: impl Handler) -> Server {
         trusted: RefCell::default(),
         observer: RefCell::new(None),
         spare_trace: Cell::new(None),
+        spare_fields: Cell::default(),
         requests: Cell::new(0),
     }))
 }
@@ -95,6 +99,7 @@ struct Shared {
     trusted: RefCell<Trusted>,
     observer: RefCell<Option<Observer>>,
     spare_trace: Cell<Option<Box<Trace>>>,
+    spare_fields: Cell<Fields>,
     requests: Cell<u64>,
 }
 
@@ -105,6 +110,7 @@ struct Endpoint {
     server: Rc<Shared>,
     address: Address,
     expects_proxy_header: Cell<bool>,
+    tls: RefCell<Option<Acceptor>>,
     /// It no longer accepts, so each response is its connection's last.
     retired: Cell<bool>,
 }
@@ -122,9 +128,9 @@ impl Server {
 
     /// Serves this loop's share of the connections of `listener`.
     pub fn serve(&self, lp: &mut Loop, listener: &Listener) -> io::Result<()> {
-        let (server, address, (expects_proxy_header, retired)) =
+        let (server, address, (expects_proxy_header, tls, retired)) =
             (Rc::clone(&self.0), listener.address().clone(), Default::default());
-        let endpoint = Rc::new(Endpoint { server, address, expects_proxy_header, retired });
+        let endpoint = Rc::new(Endpoint { server, address, expects_proxy_header, tls, retired });
         let (listed, entrance) = (Rc::downgrade(&endpoint), Entrance::new(endpoint));
         let accept = listener.accept(lp, move |lp, stream| entrance.admit(lp, stream))?;
         self.0.accepts.borrow_mut().push((listed, accept));
@@ -139,12 +145,14 @@ impl Server {
     /// Says whether connections to `address` start with a PROXY header, of version 1 or 2. If they do,
     /// only [trusted proxies](Self::set_trusted_proxies) may connect there.
     pub fn expect_proxy_header(&self, address: &Address, expected: bool) {
-        let endpoints =
-            Vec::from_iter(self.0.accepts.borrow().iter().filter_map(|(endpoint, _)| endpoint.upgrade()));
-        endpoints
-            .iter()
-            .filter(|endpoint| endpoint.address == *address)
-            .for_each(|it| it.expects_proxy_header.set(expected));
+        self.0.endpoint(address).inspect(|endpoint| endpoint.expects_proxy_header.set(expected));
+    }
+
+    /// Has new connections to `address`, which is being served, speak TLS or not. HTTP/2 is offered by
+    /// ALPN; without TLS it is there for clients that know beforehand.
+    pub fn set_tls(&self, address: &Address, acceptor: Option<Acceptor>) {
+        let acceptor = acceptor.map(|acceptor| acceptor.with_protocols(&["h2", "http/1.1", "http/1.0"]));
+        self.0.endpoint(address).map(|endpoint| endpoint.tls.replace(acceptor));
     }
 
     /// Names the proxies that may say who their client is. There are none by default.
@@ -216,7 +224,14 @@ impl Drop for Entrance {
 
 impl Endpoint {
     fn admit(self: &Rc<Self>, lp: &mut Loop, stream: Stream) {
-        let link = stream.into_link();
+        let stream = match &*self.tls.borrow() {
+            Some(acceptor) => acceptor.accept(stream),
+            None => Ok(stream),
+        };
+        let Ok(link) = stream.map(Stream::into_link).inspect_err(|error| tracing::error!("{error}")) else {
+            return;
+        };
+        link.let_plain_through();
         if self.expects_proxy_header.get() {
             if !link.peer_address().is_ok_and(|peer| self.server.trusted.borrow().includes(peer.ip())) {
                 return tracing::debug!(
@@ -236,6 +251,14 @@ impl Endpoint {
 impl Shared {
     fn members(&self) -> impl Iterator<Item = Rc<dyn roster::Member>> + use<> {
         self.roster.borrow().all().into_iter()
+    }
+
+    fn endpoint(&self, address: &Address) -> Option<Rc<Endpoint>> {
+        self.accepts
+            .borrow()
+            .iter()
+            .filter_map(|(endpoint, _)| endpoint.upgrade())
+            .find(|endpoint| endpoint.address == *address)
     }
 
     fn stop_accepting(&self, lp: &mut Loop, chosen: impl Fn(&Endpoint) -> bool) {

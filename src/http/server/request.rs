@@ -154,6 +154,11 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// Whether the request came over TLS.
+    pub fn is_secure(&self) -> bool {
+        self.link.is_some_and(|link| link.is_secure())
+    }
+
     /// The address of the listener that the connection came to.
     pub fn listener_address(&self) -> &'a Address {
         &self.endpoint.address

@@ -69,12 +69,16 @@ fn request_line(line: &[u8]) -> Result<(Method, &str, Version), Error> {
         }
     };
     let Some((target, [b' ', version @ ..])) = rest.split_last_chunk::<9>() else { return Err(MALFORMED) };
+    Ok((method, checked_target(target)?, fields::version(version)?))
+}
+
+#[inline]
+pub fn checked_target(target: &[u8]) -> Result<&str, Error> {
     // Without an early exit, so that it is vectorised.
     if target.iter().fold(false, |bad, &byte| bad | (byte <= b' ') | (byte == 0x7f) | (byte == b'#')) {
         return Err(Error::Malformed("the target has a space, a # or a control character"));
     }
-    let target = str::from_utf8(target).map_err(|_| Error::Malformed("the target is not UTF-8"))?;
-    Ok((method, target, fields::version(version)?))
+    str::from_utf8(target).map_err(|_| Error::Malformed("the target is not UTF-8"))
 }
 
 /// Takes the scheme and the authority off a target that has them.

@@ -36,33 +36,38 @@ pub fn framing_field(out: &mut Vec<u8>, framing: Framing) {
 pub struct Encoder(pub Framing);
 
 impl Encoder {
+    pub fn count(&mut self, data: &[u8]) -> io::Result<()> {
+        if let Framing::Length(remaining) = &mut self.0 {
+            let rest = remaining.checked_sub(data.len() as u64);
+            *remaining =
+                rest.ok_or_else(|| io::Error::other("the body is longer than its declared length"))?;
+        }
+        Ok(())
+    }
+
+    pub fn check_complete(&self) -> io::Result<()> {
+        match self.0 {
+            Framing::Length(1..) => Err(io::Error::other("the body is shorter than its declared length")),
+            _ => Ok(()),
+        }
+    }
+
     pub fn data(&mut self, out: &mut SendQueue, data: &Bytes) -> io::Result<()> {
-        match &mut self.0 {
-            Framing::Chunked if data.is_empty() => {}
-            Framing::Chunked => {
-                write!(out.tail(), "{:x}\r\n", data.len())?;
-                out.push(data);
-                out.tail().extend_from_slice(b"\r\n");
-            }
-            Framing::Length(remaining) => {
-                let rest = remaining.checked_sub(data.len() as u64);
-                *remaining =
-                    rest.ok_or_else(|| io::Error::other("the body is longer than its declared length"))?;
-                out.push(data);
-            }
-            Framing::UntilClose => out.push(data),
+        self.count(data)?;
+        if self.0 != Framing::Chunked {
+            out.push(data);
+        } else if !data.is_empty() {
+            write!(out.tail(), "{:x}\r\n", data.len())?;
+            out.push(data);
+            out.tail().extend_from_slice(b"\r\n");
         }
         Ok(())
     }
 
     pub fn end(&self, out: &mut SendQueue) -> io::Result<()> {
-        match self.0 {
-            Framing::Chunked => out.tail().extend_from_slice(b"0\r\n\r\n"),
-            Framing::Length(1..) => {
-                return Err(io::Error::other("the body is shorter than its declared length"));
-            }
-            Framing::Length(0) | Framing::UntilClose => {}
+        if self.0 == Framing::Chunked {
+            out.tail().extend_from_slice(b"0\r\n\r\n");
         }
-        Ok(())
+        self.check_complete()
     }
 }

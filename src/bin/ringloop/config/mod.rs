@@ -147,6 +147,8 @@ pub struct Site {
     pub listen: List<Listen>,
     /// Names such as "example.com" and "*.example.com". By default, any that no other site has.
     pub hosts: List<Host>,
+    /// Speak HTTPS, with this certificate.
+    pub tls: Option<At<Tls>>,
     /// Connections start with a PROXY header, and come only from `trusted_proxies`.
     pub proxy_protocol: bool,
     /// Headers for every response.
@@ -209,4 +211,13 @@ impl Auth {
     fn default_realm() -> String {
         "Restricted".into()
     }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    /// A PEM file with the site's certificate, and then the rest of its chain.
+    pub cert: PathBuf,
+    /// A PEM file with its private key.
+    pub key: PathBuf,
 }

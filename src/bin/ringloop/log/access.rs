@@ -88,7 +88,11 @@ struct JsonLine<'a> {
 }
 
 fn version(record: &Record<'_>) -> &'static str {
-    if record.version == Version::HTTP_10 { "HTTP/1.0" } else { "HTTP/1.1" }
+    match record.version {
+        Version::HTTP_10 => "HTTP/1.0",
+        Version::HTTP_2 => "HTTP/2.0",
+        _ => "HTTP/1.1",
+    }
 }
 
 /// Anything that could end the field or the line, or drive a terminal, becomes `\xHH`.

@@ -9,6 +9,7 @@ use ringloop::http::{self, Method, Request, Response, StatusCode};
 use ringloop::net::Listener;
 
 use super::{Phase, Supervisor, url};
+use crate::certificates::{self, Summary};
 use crate::metrics::{Sample, Status};
 
 /// Short, since a balancer or a scraper is waiting.
@@ -35,7 +36,7 @@ impl Supervisor {
         if let Some(listener) = listener.filter(|_| current.is_none()) {
             let server = self.server(Self::monitor);
             server.serve(lp, listener)?;
-            tracing::info!("metrics are at {}metrics", url(listener.address()));
+            tracing::info!("metrics are at {}metrics", url(listener.address(), false));
             *current = Some((server, listener.address().clone()));
         }
         Ok(())
@@ -51,9 +52,9 @@ impl Supervisor {
 
     fn control(self: &Rc<Self>, lp: &mut Loop, request: &Request<'_>, response: Response) {
         match (request.method(), request.path()) {
-            (&Method::GET, "/status") => self.send_status(lp, response, |status| status.to_string()),
+            (&Method::GET, "/status") => self.send_full_status(lp, response, |status| status.to_string()),
             (&Method::GET, "/status.json") => {
-                self.send_status(lp, response, |status| format!("{:#}\n", serde_json::json!(status)))
+                self.send_full_status(lp, response, |status| format!("{:#}\n", serde_json::json!(status)))
             }
             (&Method::POST, "/reload") => self.reload(
                 lp,
@@ -70,33 +71,49 @@ impl Supervisor {
         match request.path() {
             "/metrics" => {
                 let response = response.header("Content-Type", "text/plain; version=0.0.4; charset=utf-8");
-                self.send_status(lp, response, Status::to_prometheus);
+                self.send_status(lp, response, Vec::new(), Status::to_prometheus);
             }
             "/healthz" if self.phase.get() != Phase::Serving => {
                 response.send_error(lp, StatusCode::SERVICE_UNAVAILABLE, "stopping")
             }
             "/healthz" => {
                 self.health_checked_at.set(Some(lp.now()));
-                self.send_status(lp, response.header("Content-Type", "text/plain"), |_| "ok\n".into());
+                self.send_status(lp, response.header("Content-Type", "text/plain"), Vec::new(), |_| {
+                    "ok\n".into()
+                });
             }
             _ => response.send_status(lp, StatusCode::NOT_FOUND),
         }
     }
 
+    fn send_full_status(self: &Rc<Self>, lp: &mut Loop, response: Response, show: fn(&Status) -> String) {
+        let (this, plan) = (Rc::clone(self), self.plan());
+        let send = move |lp: &mut Loop, found: io::Result<_>| {
+            this.send_status(lp, response, found.unwrap_or_default(), show)
+        };
+        lp.offload(move || certificates::summaries(&plan), send);
+    }
+
     /// A worker that is stuck makes it a 503.
-    fn send_status(self: &Rc<Self>, lp: &mut Loop, response: Response, show: fn(&Status) -> String) {
+    fn send_status(
+        self: &Rc<Self>,
+        lp: &mut Loop,
+        response: Response,
+        certificates: Vec<Summary>,
+        show: fn(&Status) -> String,
+    ) {
         let this = Rc::clone(self);
         let sample = |lp: &mut Loop, worker: &mut crate::worker::Worker, answer: ringloop::Done<Sample>| {
             let sample = worker.sample(lp);
             answer(lp, sample);
         };
         self.ask_all(lp, PATIENCE, sample, move |lp, samples| match samples {
-            Ok(samples) => response.send(lp, show(&this.status(samples))),
+            Ok(samples) => response.send(lp, show(&this.status(samples, certificates))),
             Err(error) => response.status(StatusCode::SERVICE_UNAVAILABLE).send(lp, format!("{error}\n")),
         });
     }
 
-    fn status(&self, samples: Vec<Sample>) -> Status {
+    fn status(&self, samples: Vec<Sample>, certificates: Vec<Summary>) -> Status {
         Status {
             version: env!("CARGO_PKG_VERSION"),
             pid: std::process::id(),
@@ -104,6 +121,7 @@ impl Supervisor {
             config: self.config.as_ref().map(|path| path.display().to_string()).unwrap_or_default(),
             uptime_seconds: self.started.elapsed().as_secs(),
             listening: self.urls(),
+            certificates,
             workers: samples.len(),
             connections: samples.iter().map(|sample| sample.connections).sum(),
             requests: samples.iter().map(|sample| sample.requests).sum(),

@@ -160,7 +160,13 @@ impl Supervisor {
     }
 
     fn urls(&self) -> Vec<String> {
-        self.sockets.borrow().sites(&self.plan()).iter().map(|listener| url(listener.address())).collect()
+        let (plan, sockets) = (self.plan(), self.sockets.borrow());
+        sockets
+            .sites(&plan)
+            .iter()
+            .zip(&plan.ports)
+            .map(|(listener, port)| url(listener.address(), port.tls.is_some()))
+            .collect()
     }
 
     fn announce(self: Rc<Self>, lp: &mut Loop) {
@@ -208,6 +214,7 @@ impl Supervisor {
     }
 }
 
-fn url(address: &Address) -> String {
-    address.tcp().map_or_else(|| address.to_string(), |tcp| format!("http://{tcp}/"))
+fn url(address: &Address, secure: bool) -> String {
+    let scheme = if secure { "https" } else { "http" };
+    address.tcp().map_or_else(|| address.to_string(), |tcp| format!("{scheme}://{tcp}/"))
 }

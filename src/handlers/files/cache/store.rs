@@ -19,7 +19,7 @@ use crate::handlers::files::disk::Watches;
 use crate::handlers::files::entry::{Digest, Key, Origin};
 
 /// An entry's cost beyond its path and its bytes: once, and in the index of each loop.
-const ENTRY_BYTES: usize = 900;
+const ENTRY_BYTES: usize = 1200;
 const INDEX_BYTES: usize = 160;
 
 /// What an entry without a file is taken to weigh, so that a scan for names cannot displace files.

@@ -11,8 +11,10 @@ use super::output::{Answer, Asked};
 use super::{Connection, Persistence, State, Wait};
 use crate::buf::Input;
 use crate::http::outflow::MAX_BACKLOG_BYTES;
+use crate::http::server::h2;
 use crate::http::{Request, Response};
 use crate::proto::h1::{self, Decoder, RequestHead, Scan, write};
+use crate::proto::h2::PREFACE;
 use crate::reactor::Loop;
 use crate::stream::{self, Feed};
 
@@ -57,6 +59,40 @@ impl Incoming {
 }
 
 impl Connection {
+    /// Every connection begins as HTTP/1.1. Its first bytes, or ALPN, may say that it is HTTP/2.
+    pub(super) fn read_first(self: &Rc<Self>, lp: &mut Loop, input: Input<'_>) {
+        const FIRST_LINE: &[u8] = PREFACE.split_at(16).0;
+        let state = self.state.borrow();
+        let start = state.pending.iter().chain(input.bytes).take(FIRST_LINE.len());
+        let is_h2 = if state.needs_tls {
+            self.link.tls_protocol().as_deref() == Some(b"h2")
+        } else {
+            start.eq(FIRST_LINE)
+        };
+        let (lacks_tls, whole) = (
+            state.needs_tls && !self.link.is_secure(),
+            is_h2.then(|| [&state.pending, input.bytes].concat()),
+        );
+        drop(state);
+        if let Some(whole) = whole {
+            h2::Connection::open(
+                lp,
+                Rc::clone(&self.endpoint),
+                Rc::clone(&self.link),
+                Input::borrowed(&whole),
+            );
+            self.endpoint.server.leave(lp, self.place);
+        } else if lacks_tls {
+            self.refuse(
+                lp,
+                StatusCode::BAD_REQUEST,
+                io::Error::other("this port speaks HTTPS, and the request was plain HTTP"),
+            );
+        } else {
+            self.read(lp, input);
+        }
+    }
+
     /// Uses what it can of the pending input and then of `input`, keeps the rest, and settles.
     pub(super) fn read(self: &Rc<Self>, lp: &mut Loop, input: Input<'_>) {
         let mut state = self.state.borrow_mut();

@@ -56,6 +56,8 @@ struct State {
     /// The pending input is only part of a head.
     starved: bool,
     peer_ended: bool,
+    /// The link began with TLS, and drops it for a client that sends plain text.
+    needs_tls: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -84,13 +86,8 @@ impl Connection {
     pub fn open(lp: &mut Loop, endpoint: Rc<Endpoint>, link: Rc<Link>) {
         let connection = Rc::new_cyclic(|this: &std::rc::Weak<Self>| {
             let place = endpoint.server.roster.borrow_mut().add(this.clone());
-            Self {
-                endpoint,
-                link,
-                place,
-                trace: Cell::new(None),
-                state: RefCell::new(State { wait: Some(Wait::Head), ..State::default() }),
-            }
+            let state = State { wait: Some(Wait::Head), needs_tls: link.is_secure(), ..State::default() };
+            Self { endpoint, link, place, trace: Cell::new(None), state: RefCell::new(state) }
         });
         connection.link.attach(lp, &connection);
         connection.link.resume(lp);
@@ -116,6 +113,9 @@ impl Connection {
         let finished = idle && (!keep_alive || no_next_request);
         let quiet = state.peer_ended || (state.persistence == Persistence::ClientCloses && !unread);
 
+        if finished {
+            self.link.end_output();
+        }
         self.link.cork(finished || state.answer.is_file());
         self.link.flush(lp);
         if finished && self.link.is_drained() {
@@ -198,12 +198,20 @@ impl Connection {
 
 impl Protocol for Connection {
     fn received(self: Rc<Self>, lp: &mut Loop, input: Input<'_>) {
-        if self.state.borrow().persistence != Persistence::Lingering {
+        let state = self.state.borrow();
+        let (is_first, lingering) = (state.request == 0, state.persistence == Persistence::Lingering);
+        drop(state);
+        if is_first && !lingering {
+            self.read_first(lp, input);
+        } else if !lingering {
             self.read(lp, input);
         }
     }
 
     fn ended(self: Rc<Self>, lp: &mut Loop) {
+        if self.link.is_handshaking() {
+            return self.close(lp);
+        }
         self.state.borrow_mut().peer_ended = true;
         self.proceed(lp);
     }

@@ -66,6 +66,9 @@ impl Exchange for Connection {
                 self.update_trace(|trace| trace.body_bytes = bytes.len() as u64);
                 Answer::Complete
             }
+            (Some(framing), Body::File(contents)) if self.link.is_secure() => {
+                Answer::Stream(Outflow::new(contents.into_reader(), framing))
+            }
             (Some(_), Body::File(contents)) if !contents.is_empty() => Answer::File(Box::new(contents)),
             (Some(framing), Body::Stream(reader)) => Answer::Stream(Outflow::new(reader, framing)),
             _ => Answer::Complete,

@@ -3,6 +3,8 @@
 //! At most one receive and one send are in flight. Two sends would interleave their bytes, so output
 //! that comes while one is out waits, and all of it leaves together in the next.
 
+mod layers;
+
 use std::cell::{Cell, RefCell, RefMut};
 use std::io;
 use std::net::Shutdown;
@@ -10,10 +12,11 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use layers::Peer;
 use socket2::SockRef;
 
 use super::spread::Seat;
-use super::{Address, proxy_header};
+use super::tls::Session;
 use crate::buf::{Input, SendQueue};
 use crate::reactor::{Loop, OpId, Subscriber};
 use crate::stream::Feed;
@@ -44,16 +47,12 @@ pub(crate) struct Link {
     style: Cell<Style>,
     flow: Cell<Flow>,
     corked: Cell<bool>,
+    resets: Cell<bool>,
     in_background: Cell<bool>,
     /// Looked up only if somebody asks.
     peer: Cell<Option<Box<Peer>>>,
+    tls: Cell<Option<Box<Session>>>,
     _seat: Option<Seat>,
-}
-
-enum Peer {
-    /// A PROXY header is to say, and this much of it has come.
-    Announcing(Vec<u8>),
-    Known(Address),
 }
 
 /// How the next receive is made.
@@ -79,7 +78,7 @@ enum Flow {
 
 impl Link {
     pub fn new(socket: Fd, seat: Option<Seat>) -> Rc<Self> {
-        let (protocol, queued, sending_bytes, send, receive, corked, in_background, peer) =
+        let (protocol, queued, sending_bytes, send, receive, corked, resets, in_background, peer, tls) =
             Default::default();
         let (style, flow) = (Cell::new(Style::First), Cell::new(Flow::Paused));
         Rc::new(Self {
@@ -92,8 +91,10 @@ impl Link {
             style,
             flow,
             corked,
+            resets,
             in_background,
             peer,
+            tls,
             _seat: seat,
         })
     }
@@ -118,39 +119,9 @@ impl Link {
         &self.socket
     }
 
-    pub fn peer_address(&self) -> io::Result<Address> {
-        let ask = || io::Result::Ok(Address::from_socket(&SockRef::from(&self.socket).peer_addr()?));
-        let peer =
-            self.peer.take().map_or_else(|| ask().map(|address| Box::new(Peer::Known(address))), Ok)?;
-        let address = if let Peer::Known(address) = &*peer { Ok(address.clone()) } else { ask() };
-        self.peer.set(Some(peer));
-        address
-    }
-
-    /// The input must start with a PROXY header, whose client then counts as the peer.
-    pub fn expect_proxy_header(&self) {
-        self.peer.set(Some(Box::new(Peer::Announcing(Vec::new()))));
-    }
-
-    #[inline]
-    fn deliver(&self, lp: &mut Loop, protocol: Rc<dyn Protocol>, input: Input<'_>) {
-        let mut peer = self.peer.take();
-        let Some(Peer::Announcing(start)) = peer.as_deref_mut() else {
-            self.peer.set(peer);
-            return protocol.received(lp, input);
-        };
-        start.extend_from_slice(input.bytes);
-        match proxy_header::parse(start) {
-            Ok(None) => self.peer.set(peer),
-            Ok(Some(header)) => {
-                self.peer.set(header.client.map(|client| Box::new(Peer::Known(Address::Tcp(client)))));
-                protocol.received(lp, Input::borrowed(&start[header.length..]));
-            }
-            Err(error) => {
-                tracing::debug!("closed a connection: {error}");
-                self.fail(lp, error);
-            }
-        }
+    /// Keeps the kernel from taking more than `bytes` that it cannot send yet.
+    pub fn limit_unsent(&self, bytes: u32) {
+        let _ = SockRef::from(&self.socket).set_tcp_notsent_lowat(bytes);
     }
 
     #[inline]
@@ -187,7 +158,10 @@ impl Link {
     }
 
     fn keep_receiving(self: &Rc<Self>, lp: &mut Loop) {
-        if self.flow.get() == Flow::Open && self.receive.get().is_none() {
+        if self.flow.get() == Flow::Open
+            && self.receive.get().is_none()
+            && self.with_tls(|tls| tls.is_away()) != Some(true)
+        {
             let socket = self.socket.clone();
             let op = match self.style.get() {
                 Style::Bulk(bytes) => Op::ReceiveInto { socket, buffer: Vec::with_capacity(bytes as usize) },
@@ -204,6 +178,8 @@ impl Link {
     fn adapt(&self, lp: &mut Loop, count: usize, more_waiting: bool) {
         let filled = count >= Lent::CAPACITY;
         self.style.set(match self.style.get() {
+            // Nothing may come while a step of the handshake is being computed.
+            _ if self.is_handshaking() => Style::First,
             Style::First | Style::Repeating if !filled => Style::Repeating,
             Style::Repeating => {
                 self.receive.get().map(|receive| lp.cancel(receive));
@@ -226,7 +202,9 @@ impl Link {
     /// Bytes of output that the socket has not taken yet.
     #[inline]
     pub fn backlog(&self) -> usize {
-        self.sending_bytes.get() + self.queued.borrow().as_ref().map_or(0, |queued| queued.len())
+        self.sending_bytes.get()
+            + self.with_tls(|tls| tls.unsealed_bytes()).unwrap_or(0)
+            + self.queued.borrow().as_ref().map_or(0, |queued| queued.len())
     }
 
     /// While corked, the end of the output waits to share a packet with a file or the close that follows.
@@ -237,7 +215,7 @@ impl Link {
     #[inline]
     pub fn flush(self: &Rc<Self>, lp: &mut Loop) {
         if self.send.get().is_none()
-            && let Some(output) = self.queued.take()
+            && let Some(output) = self.next_output()
         {
             self.transmit(lp, output);
         }
@@ -294,6 +272,10 @@ impl Link {
     /// Lets go of the protocol and the backlog. The socket closes when its operations have ended.
     pub fn close(&self, lp: &mut Loop) {
         if !self.is_closed() {
+            if self.is_secure() && self.is_drained() && !self.resets.get() {
+                self.end_output();
+                self.say_goodbye();
+            }
             for op in [self.receive.get(), self.send.get()].into_iter().flatten() {
                 lp.cancel(op);
             }
@@ -305,11 +287,13 @@ impl Link {
 
     /// Makes the close a reset, so that the peer cannot take what it has for complete.
     pub fn reset_on_close(&self) {
+        self.resets.set(true);
         let _ = SockRef::from(&self.socket).set_linger(Some(Duration::ZERO));
     }
 
     fn fail(&self, lp: &mut Loop, error: io::Error) {
         let protocol = self.protocol();
+        self.resets.set(true);
         self.close(lp);
         if let Some(protocol) = protocol {
             protocol.failed(lp, error);
@@ -322,7 +306,7 @@ impl Subscriber for Link {
         if completion.last {
             self.receive.set(None);
         }
-        let Some(protocol) = self.protocol() else { return };
+        let Some(protocol) = self.protocol().filter(|_| self.flow.get() != Flow::Ended) else { return };
         match (completion.result, completion.payload) {
             (Ok(0), _) => {
                 self.flow.set(Flow::Ended);

@@ -1,0 +1,152 @@
+//! One connection's TLS, as bytes in and bytes out. The link moves them.
+
+use std::io::{self, BufRead, IoSlice, Write};
+
+use rustls::Connection;
+
+use crate::sys::Outgoing;
+
+/// What is encrypted at a time. It stays in the CPU's cache until the kernel has copied it, and a slow
+/// client makes us hold no more.
+const SEAL_BYTES: usize = 192 << 10;
+
+/// A record's worth, since rustls allocates for each and small blocks are the cheapest.
+const WRITE_BYTES: usize = 16 << 10;
+
+const MAX_PIECES: usize = 16;
+
+pub(in crate::net) struct Session {
+    /// Away while a job computes a step of the handshake.
+    connection: Option<Box<Connection>>,
+    /// Plain output of which a part has been sealed.
+    unsealed: Option<Outgoing>,
+    ending: Ending,
+    /// The peer has said that its data is complete.
+    pub peer_closed: bool,
+    /// Until the first input: a client that does not speak TLS is to be let through, to be told so.
+    pub lets_plain_through: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Open,
+    Asked,
+    Sealed,
+}
+
+/// What came of some input.
+pub(in crate::net) struct Opened {
+    connection: Box<Connection>,
+    plain: Vec<u8>,
+    /// Whether the peer has closed.
+    outcome: io::Result<bool>,
+}
+
+impl Opened {
+    /// During a handshake this takes up to milliseconds.
+    pub fn new(mut connection: Box<Connection>, mut input: &[u8]) -> Self {
+        let mut plain = Vec::with_capacity(input.len());
+        let mut open = || loop {
+            let count = connection.read_tls(&mut input).map_err(super::failure)?;
+            let state = connection.process_new_packets().map_err(super::failure)?;
+            let mut reader = connection.reader();
+            while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
+                plain.extend_from_slice(chunk);
+                let length = chunk.len();
+                reader.consume(length);
+            }
+            if input.is_empty() || count == 0 || state.peer_has_closed() {
+                return Ok(state.peer_has_closed());
+            }
+        };
+        Self { outcome: open(), connection, plain }
+    }
+}
+
+impl Session {
+    pub fn new(mut connection: Connection) -> Self {
+        connection.set_buffer_limit(None);
+        let connection = Some(Box::new(connection));
+        Self {
+            connection,
+            unsealed: None,
+            ending: Ending::Open,
+            peer_closed: false,
+            lets_plain_through: false,
+        }
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        self.connection.as_ref().is_none_or(|connection| connection.is_handshaking())
+    }
+
+    pub fn is_away(&self) -> bool {
+        self.connection.is_none()
+    }
+
+    pub fn protocol(&self) -> Option<&[u8]> {
+        self.connection.as_ref()?.alpn_protocol()
+    }
+
+    pub fn lend(&mut self) -> Box<Connection> {
+        self.connection.take().expect("nothing is received while it is away")
+    }
+
+    /// Takes the connection back, and returns the plain input.
+    pub fn restore(&mut self, Opened { connection, plain, outcome }: Opened) -> io::Result<Vec<u8>> {
+        self.connection = Some(connection);
+        self.peer_closed |= outcome?;
+        Ok(plain)
+    }
+
+    pub fn unsealed_bytes(&self) -> usize {
+        self.unsealed.as_ref().map_or(0, |rest| rest.len()) + usize::from(self.ending == Ending::Asked)
+    }
+
+    /// A `close_notify` is to follow the output.
+    pub fn end_output(&mut self) {
+        if self.ending == Ending::Open {
+            self.ending = Ending::Asked;
+        }
+    }
+
+    /// The next bytes for the wire: the handshake's, then those of `queued`, then the end.
+    pub fn seal(&mut self, queued: &mut Option<Outgoing>) -> Option<Outgoing> {
+        let connection = self.connection.as_mut()?;
+        let mut sealed = None;
+        let mut collect = |connection: &mut Connection| {
+            while connection.wants_write() {
+                connection
+                    .write_tls(sealed.get_or_insert_with(Outgoing::take).tail())
+                    .expect("a vector takes it all");
+            }
+            sealed.as_ref().map_or(0, |sealed| sealed.len())
+        };
+        while collect(connection) < SEAL_BYTES
+            && !connection.is_handshaking()
+            && let Some(mut plain) = self.unsealed.take().or_else(|| queued.take())
+        {
+            let (mut slices, mut room) = ([IoSlice::new(&[]); MAX_PIECES], WRITE_BYTES);
+            let pieces = plain.pieces().map_while(|piece| {
+                let part = &piece[..piece.len().min(room)];
+                room -= part.len();
+                (!part.is_empty()).then(|| IoSlice::new(part))
+            });
+            let count = slices.iter_mut().zip(pieces).map(|(slot, slice)| *slot = slice).count();
+            let written =
+                connection.writer().write_vectored(&slices[..count]).expect("its buffer has no limit");
+            plain.advance(written);
+            if plain.is_empty() { plain.recycle() } else { self.unsealed = Some(plain) }
+        }
+        if self.ending == Ending::Asked
+            && self.unsealed.is_none()
+            && queued.is_none()
+            && !connection.is_handshaking()
+        {
+            self.ending = Ending::Sealed;
+            connection.send_close_notify();
+            collect(connection);
+        }
+        sealed
+    }
+}

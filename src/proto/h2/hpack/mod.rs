@@ -1,0 +1,277 @@
+//! Header compression (RFC 7541).
+//!
+//! We decode all of it, and encode without the dynamic table: a block is then the same on every
+//! connection, so a cached file's is encoded once. The crates for this allocate for every field.
+
+mod huffman;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+/// The size of the dynamic table that we allow, which is the protocol's default.
+const TABLE_BYTES: usize = 4096;
+
+/// What a field counts for beyond its text, in the table and in a header list.
+const FIELD_OVERHEAD: usize = 32;
+
+#[rustfmt::skip]
+static STATIC: [(&str, &str); 61] = [
+    (":authority", ""), (":method", "GET"), (":method", "POST"), (":path", "/"), (":path", "/index.html"),
+    (":scheme", "http"), (":scheme", "https"), (":status", "200"), (":status", "204"), (":status", "206"),
+    (":status", "304"), (":status", "400"), (":status", "404"), (":status", "500"), ("accept-charset", ""),
+    ("accept-encoding", "gzip, deflate"), ("accept-language", ""), ("accept-ranges", ""), ("accept", ""),
+    ("access-control-allow-origin", ""), ("age", ""), ("allow", ""), ("authorization", ""),
+    ("cache-control", ""), ("content-disposition", ""), ("content-encoding", ""), ("content-language", ""),
+    ("content-length", ""), ("content-location", ""), ("content-range", ""), ("content-type", ""),
+    ("cookie", ""), ("date", ""), ("etag", ""), ("expect", ""), ("expires", ""), ("from", ""), ("host", ""),
+    ("if-match", ""), ("if-modified-since", ""), ("if-none-match", ""), ("if-range", ""),
+    ("if-unmodified-since", ""), ("last-modified", ""), ("link", ""), ("location", ""), ("max-forwards", ""),
+    ("proxy-authenticate", ""), ("proxy-authorization", ""), ("range", ""), ("referer", ""), ("refresh", ""),
+    ("retry-after", ""), ("server", ""), ("set-cookie", ""), ("strict-transport-security", ""),
+    ("transfer-encoding", ""), ("user-agent", ""), ("vary", ""), ("via", ""), ("www-authenticate", ""),
+];
+
+/// Indexes in the static table, of names that are in every response.
+#[derive(Clone, Copy)]
+pub enum Known {
+    Status = 8,
+    ContentLength = 28,
+    Date = 33,
+}
+
+/// `:status: 200`.
+pub const STATUS_OK: u8 = 0x88;
+
+/// Says that our side's dynamic table has no room, which is within any limit that the peer sets.
+pub const NO_TABLE: u8 = 0x20;
+
+fn write_integer(out: &mut Vec<u8>, prefix_bits: u32, number: usize) {
+    let full = (1 << prefix_bits) - 1;
+    out.push(number.min(full) as u8);
+    if let Some(mut rest) = number.checked_sub(full) {
+        while rest >= 0x80 {
+            out.push(rest as u8 | 0x80);
+            rest >>= 7;
+        }
+        out.push(rest as u8);
+    }
+}
+
+#[inline]
+fn write_string(out: &mut Vec<u8>, text: &[u8]) {
+    write_integer(out, 7, text.len());
+    out.extend_from_slice(text);
+}
+
+#[inline]
+pub fn write_known(out: &mut Vec<u8>, name: Known, value: &[u8]) {
+    write_integer(out, 4, name as usize);
+    write_string(out, value);
+}
+
+pub fn write_field(out: &mut Vec<u8>, name: &str, value: &[u8]) {
+    let index =
+        STATIC.iter().position(|known| known.0.eq_ignore_ascii_case(name)).map_or(0, |index| index + 1);
+    write_integer(out, 4, index);
+    if index == 0 {
+        write_string(out, name.as_bytes());
+        let start = out.len() - name.len();
+        out[start..].make_ascii_lowercase();
+    }
+    write_string(out, value);
+}
+
+/// A decoded header list. It is used again and again, so decoding allocates nothing.
+#[derive(Default)]
+pub struct Fields {
+    text: Vec<u8>,
+    spans: Vec<(Range<usize>, Range<usize>)>,
+    /// The list was over a limit, and is not all here.
+    pub overflowed: bool,
+}
+
+impl Fields {
+    pub fn len(&self) -> usize {
+        self.spans.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.spans.iter().map(|(name, value)| (&self.text[name.clone()], &self.text[value.clone()]))
+    }
+
+    /// Makes one `cookie` field of the crumbs, as HTTP/1.1 has it.
+    fn join_cookies(&mut self) {
+        let is_cookie = |text: &[u8], name: &Range<usize>| &text[name.clone()] == b"cookie";
+        let crumbs = self.spans.iter().filter(|(name, _)| is_cookie(&self.text, name));
+        if crumbs.clone().nth(1).is_some() {
+            let joined = Vec::from_iter(crumbs.map(|(_, value)| &self.text[value.clone()])).join(&b"; "[..]);
+            let mut whole = Some(self.text.len()..self.text.len() + joined.len());
+            self.text.extend(joined);
+            self.spans.retain_mut(|(name, value)| {
+                !is_cookie(&self.text, name) || whole.take().map(|whole| *value = whole).is_some()
+            });
+        }
+    }
+}
+
+pub struct Decoder {
+    /// The newest first: a name and a value in one, and the length of the name.
+    table: VecDeque<(Box<[u8]>, usize)>,
+    used_bytes: usize,
+    allowed_bytes: usize,
+}
+
+impl Default for Decoder {
+    fn default() -> Self {
+        Self { table: VecDeque::new(), used_bytes: 0, allowed_bytes: TABLE_BYTES }
+    }
+}
+
+impl Decoder {
+    /// `None` if the block is malformed. Past either limit it is still read, to keep the table in step,
+    /// but nothing more is kept: one byte can stand for 4 KiB.
+    pub fn decode(
+        &mut self,
+        mut block: &[u8],
+        fields: &mut Fields,
+        max_bytes: usize,
+        max_fields: usize,
+    ) -> Option<()> {
+        fields.text.clear();
+        fields.spans.clear();
+        fields.overflowed = false;
+        while let [0x20..0x40, ..] = block {
+            self.allowed_bytes = integer(&mut block, 5).filter(|&size| size <= TABLE_BYTES)?;
+            self.make_room(0);
+        }
+        while let Some(&first) = block.first() {
+            let (start, text) = (fields.text.len(), &mut fields.text);
+            let middle = match first {
+                0x80.. => {
+                    let (name, value) = self.entry(integer(&mut block, 7)?)?;
+                    if fields.overflowed {
+                        continue;
+                    }
+                    text.extend_from_slice(name);
+                    text.extend_from_slice(value);
+                    start + name.len()
+                }
+                0x20..0x40 => return None,
+                _ => {
+                    match integer(&mut block, if first >= 0x40 { 6 } else { 4 })? {
+                        0 => string(&mut block, text)?,
+                        index => text.extend_from_slice(self.entry(index)?.0),
+                    }
+                    let middle = text.len();
+                    string(&mut block, text)?;
+                    if first >= 0x40 {
+                        self.insert(&text[start..], middle - start);
+                    }
+                    middle
+                }
+            };
+            let count = fields.spans.len() + 1;
+            fields.overflowed |= count > max_fields || text.len() + count * FIELD_OVERHEAD > max_bytes;
+            if fields.overflowed {
+                text.truncate(start);
+            } else {
+                fields.spans.push((start..middle, middle..text.len()));
+            }
+        }
+        fields.join_cookies();
+        Some(())
+    }
+
+    #[inline]
+    fn entry(&self, index: usize) -> Option<(&[u8], &[u8])> {
+        let index = index.checked_sub(1)?;
+        match STATIC.get(index) {
+            Some((name, value)) => Some((name.as_bytes(), value.as_bytes())),
+            None => self.table.get(index - STATIC.len()).map(|(text, name)| text.split_at(*name)),
+        }
+    }
+
+    fn insert(&mut self, text: &[u8], name_length: usize) {
+        let size = text.len() + FIELD_OVERHEAD;
+        self.make_room(size);
+        if size <= self.allowed_bytes {
+            self.used_bytes += size;
+            self.table.push_front((text.into(), name_length));
+        }
+    }
+
+    fn make_room(&mut self, size: usize) {
+        while self.used_bytes + size > self.allowed_bytes
+            && let Some((oldest, _)) = self.table.pop_back()
+        {
+            self.used_bytes -= oldest.len() + FIELD_OVERHEAD;
+        }
+    }
+}
+
+#[inline]
+fn integer(input: &mut &[u8], prefix_bits: u32) -> Option<usize> {
+    let full = (1 << prefix_bits) - 1;
+    let mut number = usize::from(*input.split_off_first()?) & full;
+    if number < full {
+        return Some(number);
+    }
+    for shift in [0, 7, 14, 21] {
+        let byte = *input.split_off_first()?;
+        number += usize::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(number);
+        }
+    }
+    None
+}
+
+fn string(input: &mut &[u8], out: &mut Vec<u8>) -> Option<()> {
+    let coded = *input.first()? >= 0x80;
+    let length = integer(input, 7)?;
+    let text = input.split_off(..length)?;
+    if coded {
+        return huffman::decode(text, out);
+    }
+    out.extend_from_slice(text);
+    Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decoded(decoder: &mut Decoder, block: &[u8]) -> Option<Vec<String>> {
+        let mut fields = Fields::default();
+        decoder.decode(block, &mut fields, 1 << 16, 100)?;
+        Some(
+            fields
+                .iter()
+                .map(|(name, value)| format!("{}={}", name.escape_ascii(), value.escape_ascii()))
+                .collect(),
+        )
+    }
+
+    #[test]
+    fn what_we_encode_decodes_in_lower_case_with_cookies_joined() {
+        let (mut block, long) = (Vec::new(), "v".repeat(300));
+        for (name, value) in [("Cookie", "a=1"), ("X-Own", &long), ("ETag", ""), ("cookie", "b=2")] {
+            write_field(&mut block, name, value.as_bytes());
+        }
+        assert_eq!(
+            decoded(&mut Decoder::default(), &block).unwrap(),
+            ["cookie=a=1; b=2", &format!("x-own={long}"), "etag="]
+        );
+    }
+
+    #[test]
+    fn the_table_keeps_the_newest_entries_that_fit() {
+        let decoder = &mut Decoder::default();
+        // Room for 70 bytes, which is two of these.
+        decoded(decoder, b"\x3f\x27\x40\x01a\x011\x40\x01b\x012\x7e\x013").unwrap();
+        assert_eq!(decoded(decoder, b"\xbe\xbf").unwrap(), ["b=3", "b=2"]);
+        assert_eq!(decoded(decoder, b"\xc0"), None);
+        decoded(decoder, &[&b"\x40\x01c\x40"[..], &[b'x'; 64]].concat()).unwrap();
+        assert_eq!(decoded(decoder, b"\xbe"), None, "an entry that is too large empties the table");
+    }
+}
