@@ -63,6 +63,10 @@ impl<'a> CleanPath<'a> {
 
     /// What follows `prefix`, if the path starts with those whole segments. `prefix` has no final slash.
     pub fn strip_prefix(self, prefix: &[u8]) -> Option<Self> {
+        // An empty slice points nowhere, and a vectorised comparison with it takes a slow path in the CPU.
+        if prefix.is_empty() {
+            return Some(self);
+        }
         self.0.strip_prefix(prefix).filter(|rest| matches!(rest.first(), None | Some(b'/'))).map(Self)
     }
 }

@@ -117,7 +117,7 @@ fn the_cache_keeps_to_its_size_and_a_scan_does_not_flush_what_is_hot() {
         assert!(cache.size() <= 2 << 20);
     }
     // A file that has become popular gets in, and the one that was popular is still there.
-    (0..40).for_each(|_| _ = wire.get("/150", &[]));
+    (0..70).for_each(|_| _ = wire.get("/150", &[]));
     let loads = cache.loads();
     ["/0", "/150"].iter().for_each(|path| _ = wire.get(path, &[]));
     assert_eq!(cache.loads(), loads);

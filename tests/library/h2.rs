@@ -212,6 +212,11 @@ fn each_connection_error_ends_the_connection_with_its_code() {
         ("HPACK 5.2 the end symbol", coded(b"\x00\x01x\x84\xff\xff\xff\xff"), COMPRESSION),
         ("HPACK 6.1 index zero", coded(b"\x80"), COMPRESSION),
         ("HPACK 6.3 a table too large", vec![frame(HEADERS, WHOLE, 1, b"\x3f\xe2\x1f")], COMPRESSION),
+        (
+            "10.5 a list that swells",
+            coded(&[&b"\x40\x01x\x7f\xa1\x1e"[..], &[b'v'; 4000], &[0xbe; 12_000]].concat()),
+            CALM,
+        ),
         ("10.5 pings", vec![frame(PING, 0, 0, &[0; 8]); 9000], CALM),
         ("10.5 settings", vec![setting(3, 1); 9000], CALM),
         ("10.5 priorities", vec![frame(PRIORITY, 0, 1, &[0; 5]); 9000], CALM),
@@ -410,9 +415,8 @@ fn the_129th_stream_is_refused_and_a_list_that_decodes_too_large_is_a_431() {
         Peer::of(&server).send(&Vec::from_iter((1..=257).step_by(2).map(|id| get(id, "/never")))).hear_all(),
         [Heard::Reset(257, REFUSED)]
     );
-    // One entry of 4,000 bytes, and then 12,000 references to it.
-    let swelling =
-        [&asking("/", &[]), &b"\x40\x01x\x7f\xa1\x1e"[..], &[b'v'; 4000], &[0xbe; 12_000]].concat();
+    // One entry of 4,000 bytes, and then 20 references to it.
+    let swelling = [&asking("/", &[]), &b"\x40\x01x\x7f\xa1\x1e"[..], &[b'v'; 4000], &[0xbe; 20]].concat();
     let heard = Peer::of(&server)
         .send(&[
             frame(HEADERS, END | WHOLE, 1, &swelling),
@@ -500,4 +504,36 @@ fn a_long_head_goes_in_continuations_and_cookies_are_joined() {
         [(HEADERS, 0), (CONTINUATION, 0), (CONTINUATION, WHOLE), (DATA, END)]
     );
     assert_eq!(frames[3].3, b"a=1; b=2");
+}
+
+#[test]
+fn streams_take_turns_at_the_connections_window() {
+    let server = Served::new(handle);
+    let mut peer = Peer::of(&server);
+    peer.send(&[setting(4, MAX)])
+        .send(&Vec::from_iter((1..16).step_by(2).map(|id| get(id, "/large"))))
+        .hear_all();
+    let mut served = [(); 8].map(|()| {
+        let Heard::Data(stream, ..) = peer.send(&[window(0, 16_384)]).hear() else { panic!("no data came") };
+        stream
+    });
+    served.sort_unstable();
+    assert_eq!(served, [1, 3, 5, 7, 9, 11, 13, 15]);
+}
+
+#[test]
+fn resets_do_not_get_a_peer_past_the_limit_on_requests_being_handled() {
+    let server = Served::new(handle);
+    let frames = Vec::from_iter((1..600).step_by(2).flat_map(|id| [get(id, "/never"), cancel(id)]));
+    assert_eq!(Peer::of(&server).send(&frames).hear_all()[0], Heard::Reset(513, REFUSED));
+    assert_eq!(server.on_loop(|_, server| server.requests()), 256);
+}
+
+#[test]
+fn pings_do_not_keep_an_idle_connection_open() {
+    let mut limits = Limits::default();
+    limits.idle_timeout = Duration::from_millis(200);
+    let server = Served::with(Builder::new(), limits, |_| handle);
+    let mut peer = Peer::of(&server);
+    crate::support::eventually(|| peer.hear_all() == [Heard::GoAway(0, 0)]);
 }

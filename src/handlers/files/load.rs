@@ -86,10 +86,7 @@ impl Order {
         (self.caught_up && self.effort == Effort::Quick && self.cache.is_current(entry)).then_some(())?;
         let source = match entry.found.form().filter(|_| entry.blob.is_none()) {
             None => None,
-            Some(form)
-                if form.origin.digest.is_some()
-                    && self.cache.store.would_admit(form.length as usize, entry.uses.load(Relaxed)) =>
-            {
+            Some(form) if form.origin.digest.is_some() && self.has_earned_room(entry, form.length) => {
                 return None;
             }
             Some(form) => {
@@ -100,6 +97,11 @@ impl Order {
             }
         };
         Some(Loaded { entry: Arc::clone(entry), source })
+    }
+
+    /// Only half of its uses count, so that files at the margin do not keep changing places by chance.
+    fn has_earned_room(&self, entry: &Entry, length: u64) -> bool {
+        self.cache.store.would_admit(length as usize, entry.uses.load(Relaxed) / 2)
     }
 
     /// `None` if the file changed under it.

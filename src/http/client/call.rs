@@ -17,7 +17,8 @@ pub(super) struct Call {
     pool: Rc<Pool>,
     message: RefCell<Message>,
     settings: Settings,
-    started: Instant,
+    /// `None` if there is no limit on the whole call.
+    started: Option<Instant>,
     /// Taken when a response or an error is handed over.
     done: Cell<Option<Stored<io::Result<ClientResponse>>>>,
     redirects: Cell<u32>,
@@ -49,7 +50,7 @@ impl Call {
             pool,
             message,
             settings,
-            started: Instant::now(),
+            started: settings.timeout.map(|_| Instant::now()),
             done,
             redirects,
             spent,
@@ -119,19 +120,23 @@ impl Call {
 
     /// One timer serves both limits, and is moved only when it fires.
     fn check_time_in(self: &Rc<Self>, lp: &mut Loop, idle: Duration) {
-        let left = self.settings.timeout.map_or(idle, |total| total.saturating_sub(self.started.elapsed()));
+        let left = self.time_left().unwrap_or(idle);
         let this = Rc::clone(self);
         self.timer.set(Some(lp.set_timeout(left.min(idle), move |lp| {
             let Settings { timeout, idle_timeout, .. } = this.settings;
             let quiet = this.connection().map_or(Duration::ZERO, |connection| connection.silence(lp));
             match timeout
-                .filter(|&total| this.started.elapsed() >= total)
+                .filter(|_| this.time_left() == Some(Duration::ZERO))
                 .or((quiet >= idle_timeout).then_some(idle_timeout))
             {
                 Some(limit) => this.give_up(lp, timed_out(limit)),
                 None => this.check_time_in(lp, idle_timeout - quiet),
             }
         })));
+    }
+
+    fn time_left(&self) -> Option<Duration> {
+        Some(self.settings.timeout?.saturating_sub(self.started?.elapsed()))
     }
 
     fn connection(&self) -> Option<Rc<Connection>> {
@@ -200,6 +205,12 @@ impl Call {
             _ if self.redirects.get() == self.settings.redirects => {
                 return self
                     .fail(lp, io::Error::other(format!("more than {} redirects", self.settings.redirects)));
+            }
+            Ok(url) if !url.secure && self.message.borrow().url.secure => {
+                return self.fail(
+                    lp,
+                    io::Error::other(format!("refused a redirect to {}, which has no TLS", url.text)),
+                );
             }
             Ok(url) => url,
             Err(error) => return self.fail(lp, error),

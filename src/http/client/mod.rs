@@ -142,7 +142,8 @@ impl ClientRequest {
     }
 
     /// How many redirects to follow before that is an error: 10 by default. With 0, a redirect is the
-    /// response. Credentials and cookies are not passed on to another host.
+    /// response. Credentials and cookies are not passed on to another origin, and a redirect from `https://`
+    /// to `http://` is an error.
     pub fn redirects(mut self, limit: u32) -> Self {
         self.settings.redirects = limit;
         self

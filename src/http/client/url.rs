@@ -53,7 +53,11 @@ impl Url {
             authority.port_to_u16().map_err(|_| invalid(text, "the port is out of range"))?.is_some();
         let (authority, path) = (authority.as_str().trim_end_matches(':'), uri.path().as_str());
         let (mark, query) = uri.query().map_or(("", ""), |query| ("?", query.as_str()));
-        let text = [scheme, authority, if path.is_empty() { "/" } else { path }, mark, query].concat().into();
+        let parts = [scheme, authority, if path.is_empty() { "/" } else { path }, mark, query];
+        let rest = parts.iter().try_fold(&*escaped, |rest, part| {
+            if part.is_empty() { Some(rest) } else { rest.strip_prefix(part) }
+        });
+        let text = if rest.is_some_and(str::is_empty) { (*escaped).into() } else { parts.concat().into() };
         Ok(Self { text, path_start: scheme.len() + authority.len(), has_port, secure: scheme == "https://" })
     }
 

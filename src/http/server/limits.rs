@@ -62,6 +62,8 @@ pub(super) enum Wait {
     Linger,
     /// The next piece of a streamed response, which may take any time.
     Stream,
+    /// The peer, for every one of its streams. Those have timeouts of their own.
+    Peer,
 }
 
 impl Limits {
@@ -74,7 +76,7 @@ impl Limits {
     }
 
     /// In the order of [`Wait`].
-    pub(super) fn timeouts(&self) -> [Duration; 7] {
+    pub(super) fn timeouts(&self) -> [Duration; 8] {
         let Self {
             head_timeout,
             body_timeout,
@@ -91,6 +93,7 @@ impl Limits {
             send_timeout,
             idle_timeout,
             linger_timeout,
+            Duration::MAX,
             Duration::MAX,
         ]
     }

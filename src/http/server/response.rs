@@ -12,6 +12,9 @@ use crate::stream::{self, Writer};
 
 /// A connection, as far as a response needs it.
 pub(super) trait Exchange {
+    /// Whether request `id` is still to be answered.
+    fn awaits(&self, id: u32) -> bool;
+
     /// Does nothing if request `id` has been answered or given up. Never calls the handler.
     fn respond(self: Rc<Self>, lp: &mut Loop, id: u32, head: &Head<'_>, body: Body);
 }
@@ -84,9 +87,9 @@ impl Response {
         self
     }
 
-    /// Whether the connection has closed, so that nobody waits for this response any more.
+    /// Whether the client has gone, cancelled or timed out, so that nobody waits for this response any more.
     pub fn is_abandoned(&self) -> bool {
-        self.exchange.as_ref().is_none_or(|exchange| exchange.strong_count() == 0)
+        self.exchange.as_ref().and_then(Weak::upgrade).is_none_or(|exchange| !exchange.awaits(self.id))
     }
 
     fn spoil(&mut self, cause: impl Display) {

@@ -36,14 +36,14 @@ pub(super) struct Roster {
     tick: u32,
     period: Duration,
     /// Ticks allowed for each kind of wait.
-    patience: [u32; 7],
+    patience: [u32; 8],
     shed_cursor: usize,
 }
 
 impl Roster {
     pub fn new(limits: &Limits) -> Self {
         let mut roster =
-            Self { entries: Slab::new(), tick: 0, period: Duration::ZERO, patience: [0; 7], shed_cursor: 0 };
+            Self { entries: Slab::new(), tick: 0, period: Duration::ZERO, patience: [0; 8], shed_cursor: 0 };
         roster.set_limits(limits);
         roster
     }
@@ -115,6 +115,7 @@ impl Roster {
         let spare = sample.filter(|entry| match entry.wait {
             Wait::Head | Wait::Idle | Wait::Linger => true,
             Wait::Body | Wait::Send => self.waited(entry) > self.patience[entry.wait as usize] / 8,
+            Wait::Peer => self.waited(entry) > self.patience[Wait::Send as usize] / 8,
             Wait::Response | Wait::Stream => false,
         });
         spare.max_by_key(|entry| self.waited(entry))?.member.upgrade()

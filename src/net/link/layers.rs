@@ -51,7 +51,7 @@ impl Link {
         self.with_tls(|_| ()).is_some()
     }
 
-    pub fn is_handshaking(&self) -> bool {
+    pub(super) fn is_handshaking(&self) -> bool {
         self.with_tls(|session| session.is_handshaking()) == Some(true)
     }
 
@@ -132,7 +132,8 @@ impl Link {
         if handshaking {
             let (this, input, lane) = (Rc::downgrade(self), input.bytes.to_vec(), lp.computing_lane());
             let opened = move |lp: &mut Loop, opened| _ = this.upgrade().map(|this| this.opened(lp, opened));
-            lp.offload_in(&lane, move || Opened::new(connection, &input), opened);
+            let job = lp.offload_in(&lane, move || Opened::new(connection, &input), opened);
+            self.with_tls(|session| session.job = Some(job));
         } else {
             self.opened(lp, Ok(Opened::new(connection, input.bytes)));
         }

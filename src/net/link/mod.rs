@@ -276,7 +276,10 @@ impl Link {
                 self.end_output();
                 self.say_goodbye();
             }
-            for op in [self.receive.get(), self.send.get()].into_iter().flatten() {
+            for op in [self.receive.get(), self.send.get(), self.with_tls(|tls| tls.job).flatten()]
+                .into_iter()
+                .flatten()
+            {
                 lp.cancel(op);
             }
             self.flow.set(Flow::Closed);
@@ -308,6 +311,15 @@ impl Subscriber for Link {
         }
         let Some(protocol) = self.protocol().filter(|_| self.flow.get() != Flow::Ended) else { return };
         match (completion.result, completion.payload) {
+            (Ok(0), _) if self.is_handshaking() => {
+                self.fail(
+                    lp,
+                    io::Error::new(
+                        io::ErrorKind::UnexpectedEof,
+                        "the connection ended during its TLS handshake",
+                    ),
+                );
+            }
             (Ok(0), _) => {
                 self.flow.set(Flow::Ended);
                 protocol.ended(lp);

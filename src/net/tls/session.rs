@@ -18,6 +18,8 @@ const MAX_PIECES: usize = 16;
 pub(in crate::net) struct Session {
     /// Away while a job computes a step of the handshake.
     connection: Option<Box<Connection>>,
+    /// The latest such job.
+    pub job: Option<crate::OpId>,
     /// Plain output of which a part has been sealed.
     unsealed: Option<Outgoing>,
     ending: Ending,
@@ -69,6 +71,7 @@ impl Session {
         let connection = Some(Box::new(connection));
         Self {
             connection,
+            job: None,
             unsealed: None,
             ending: Ending::Open,
             peer_closed: false,

@@ -14,7 +14,7 @@ mod tests;
 pub use frame::{Framer, MAX_PAYLOAD_BYTES, PREFACE};
 pub use receive::Event;
 pub use request::RequestHead;
-pub use session::Session;
+pub use session::{MAX_STREAMS, Session};
 
 pub type StreamId = u32;
 

@@ -2,13 +2,18 @@
 
 use super::frame::{self, Frame, MAX_PAYLOAD_BYTES, flag, kind};
 use super::hpack::Fields;
-use super::session::{FAREWELL_PING, Farewell, Inflow, MAX_STREAMS, Opening, STREAM_WINDOW, Stream};
+use super::session::{
+    FAREWELL_PING, Farewell, Inflow, MAX_ORPHANS, MAX_STREAMS, Opening, STREAM_WINDOW, Stream,
+};
 use super::{Code, Fatal, Session, StreamId, request};
 
 const MAX_WINDOW: i64 = i32::MAX as i64;
 
 /// What a stream that is reset costs the peer's allowance, against one for any other idle frame.
 const RESET_COST: u32 = 4;
+
+/// A header list costs one for so many bytes beyond its size on the wire.
+const SWELLING_BYTES: usize = 8 << 10;
 
 /// The four pseudo-headers do not count as fields.
 const PSEUDO_FIELDS: usize = 4;
@@ -30,8 +35,10 @@ pub enum Event<'a, S> {
     },
     /// By either side.
     Reset(S),
-    /// There may be room to send on this stream; on any, for stream 0.
+    /// There may be room to send on this stream.
     Window(StreamId),
+    /// There may be room on any.
+    Settings,
 }
 
 type Outcome<'a, S> = Result<Event<'a, S>, Fatal>;
@@ -169,7 +176,8 @@ impl<S: Default> Session<S> {
         // Also for a stream that is refused, since the table has to stay in step.
         let decoded =
             self.decoder.decode(block, fields, self.limits.head_bytes, self.limits.fields + PSEUDO_FIELDS);
-        decoded.ok_or(Fatal(Code::Compression, "a header block cannot be decoded"))?;
+        let swelling = decoded?.saturating_sub(block.len());
+        self.charge((swelling / SWELLING_BYTES) as u32)?;
         if id.is_multiple_of(2) {
             return Err(protocol("a client's streams have odd ids"));
         } else if id <= self.highest {
@@ -182,7 +190,9 @@ impl<S: Default> Session<S> {
             .filter(|length| !(depends_on_itself || ends && *length > Some(0)))
         {
             _ if matches!(self.farewell, Farewell::Final(_)) => return self.charge(1).map(|()| Event::None),
-            _ if self.streams.len() >= MAX_STREAMS => return self.stream_error(out, id, Code::RefusedStream),
+            _ if self.streams.len() >= MAX_STREAMS || self.orphans.len() >= MAX_ORPHANS => {
+                return self.stream_error(out, id, Code::RefusedStream);
+            }
             _ if fields.overflowed => self.charge(RESET_COST).map(|()| None)?,
             Some(length) => length,
             None => return self.stream_error(out, id, Code::Protocol),
@@ -281,7 +291,7 @@ impl<S: Default> Session<S> {
         }
         self.has_settings = true;
         frame::write(out, kind::SETTINGS, flag::ACK, 0, &[]);
-        Ok(Event::Window(0))
+        Ok(Event::Settings)
     }
 
     fn window_update<'a>(&mut self, id: StreamId, increment: u32, out: &mut Vec<u8>) -> Outcome<'a, S> {

@@ -7,7 +7,16 @@ use super::hpack::Fields;
 use crate::proto::h1::{self, Error};
 use crate::proto::{TOKEN, decimal, is_field_text};
 
-const PSEUDO: [&[u8]; 4] = [b":method", b":scheme", b":path", b":authority"];
+#[inline]
+fn pseudo_index(name: &[u8]) -> Option<usize> {
+    match name {
+        b":method" => Some(0),
+        b":scheme" => Some(1),
+        b":path" => Some(2),
+        b":authority" => Some(3),
+        _ => None,
+    }
+}
 
 #[inline]
 fn is_value(value: &[u8]) -> bool {
@@ -32,9 +41,9 @@ pub(super) fn are_trailers(fields: &Fields) -> bool {
 /// The request's `content-length`, if it has one. `None` if it is malformed.
 #[inline]
 pub(super) fn check(fields: &Fields) -> Option<Option<u64>> {
-    let (mut pseudo, mut length, mut in_fields) = ([None; PSEUDO.len()], None, false);
+    let (mut pseudo, mut length, mut in_fields) = ([None; 4], None, false);
     for (name, value) in fields.iter() {
-        if let Some(index) = PSEUDO.iter().position(|known| *known == name) {
+        if let Some(index) = pseudo_index(name) {
             (!in_fields && !value.is_empty() && is_value(value) && pseudo[index].replace(value).is_none())
                 .then_some(())?;
             continue;

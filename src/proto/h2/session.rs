@@ -11,7 +11,10 @@ use super::{Code, Fatal, StreamId, hpack};
 use crate::buf::SendQueue;
 use crate::proto::h1::HeadLimits;
 
-pub(super) const MAX_STREAMS: usize = 128;
+pub const MAX_STREAMS: usize = 128;
+
+/// Requests that were reset while their handler is still at work. With more, new ones are refused.
+pub(super) const MAX_ORPHANS: usize = 2 * MAX_STREAMS;
 
 /// What a peer may send ahead of our reading, on one stream and on all.
 pub(super) const STREAM_WINDOW: u32 = 256 << 10;
@@ -41,6 +44,7 @@ pub struct Session<S> {
     /// of closed stream apart.
     pub(super) skipped: Range<StreamId>,
     pub(super) reset_by_us: VecDeque<StreamId>,
+    pub(super) orphans: Vec<StreamId>,
     pub(super) send_window: i64,
     pub(super) initial_send_window: i64,
     pub(super) inflow: Inflow,
@@ -122,6 +126,7 @@ impl<S> Session<S> {
             highest: 0,
             skipped: 0..0,
             reset_by_us: VecDeque::new(),
+            orphans: Vec::new(),
             send_window: DEFAULT_WINDOW,
             initial_send_window: DEFAULT_WINDOW,
             inflow: Inflow::new(CONNECTION_WINDOW),
@@ -139,6 +144,19 @@ impl<S> Session<S> {
 
     pub fn stream_ids(&self) -> Vec<StreamId> {
         self.streams.keys().copied().collect()
+    }
+
+    pub fn all_streams(&self, hold: impl Fn(&S) -> bool) -> bool {
+        self.streams.values().all(|stream| hold(&stream.state))
+    }
+
+    /// Notes a stream that has ended before its handler has answered.
+    pub fn add_orphan(&mut self, id: StreamId) {
+        self.orphans.push(id);
+    }
+
+    pub fn release_orphan(&mut self, id: StreamId) {
+        self.orphans.retain(|&orphan| orphan != id);
     }
 
     pub fn has_streams(&self) -> bool {
@@ -215,6 +233,10 @@ impl<S> Session<S> {
         if let Some(stream) = self.streams.get_mut(&id).filter(|_| ends) {
             stream.sending = false;
         }
+    }
+
+    pub fn has_send_window(&self) -> bool {
+        self.send_window > 0
     }
 
     /// Sends one frame from the front of `data`, as the windows allow, and says how much that was.

@@ -7,6 +7,7 @@ mod store;
 
 use std::hash::BuildHasher;
 use std::io;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Instant;
@@ -70,7 +71,7 @@ impl Cache {
 
     /// How many look-ups could not be answered from memory.
     pub fn loads(&self) -> u64 {
-        self.0.loads.load(std::sync::atomic::Ordering::Relaxed)
+        self.0.loads.load(Relaxed)
     }
 
     /// How many bytes it holds.
@@ -116,10 +117,24 @@ impl Entry {
     /// A mapped page is written to without a new timestamp until the kernel has cleaned it, in about 35 s.
     pub const DIRTY_PAGE_SECONDS: u64 = 60;
 
+    /// `None` unless it is of a file that can be sent from the disk as it is.
+    fn without_bytes(&self) -> Option<Self> {
+        let form = self.found.form().filter(|form| form.origin.compressed.is_none())?;
+        Some(Self {
+            key: self.key.clone(),
+            found: Found::File(form.clone()),
+            blob: None,
+            basis: self.basis.clone(),
+            quiet_seconds: self.quiet_seconds.load(Relaxed).into(),
+            uses: self.uses.load(Relaxed).into(),
+            retired: false.into(),
+            ..*self
+        })
+    }
+
     #[inline]
     fn has_lapsed(&self, now: impl FnOnce() -> Instant) -> bool {
-        self.retired.load(std::sync::atomic::Ordering::SeqCst)
-            || self.expires.is_some_and(|expires| now() >= expires)
+        self.retired.load(SeqCst) || self.expires.is_some_and(|expires| now() >= expires)
     }
 }
 

@@ -84,7 +84,7 @@ struct Inner {
 
 struct Record {
     entry: Arc<Entry>,
-    _watches: Option<Watches>,
+    watches: Option<Watches>,
     overhead: usize,
     weight: usize,
     position: usize,
@@ -183,13 +183,7 @@ impl Store {
         (entry.blob, entry.retired) = (blob, (!admitted).into());
         let entry = Arc::new(entry);
         if admitted {
-            let members = &mut locked.inner.classes[class(weight)];
-            members.push(entry.key.hash);
-            let (position, aged) = (members.len() - 1, Instant::now());
-            let record =
-                Record { entry: Arc::clone(&entry), _watches: watches, overhead, weight, position, aged };
-            locked.inner.records.insert(entry.key.hash, record);
-            self.used.fetch_add(overhead, Relaxed);
+            locked.add(Arc::clone(&entry), watches, overhead, weight);
         } else {
             locked.release_blob(&entry);
         }
@@ -245,9 +239,28 @@ impl Locked<'_> {
     fn make_room(&mut self, bytes: usize, worth: f32) -> bool {
         while self.store.size() + bytes > self.store.budget {
             let Some(victim) = self.victim(worth) else { return false };
-            self.remove(victim);
+            self.evict(victim);
         }
         true
+    }
+
+    /// A large file gives up only its bytes, so that it need not be found, watched and hashed again.
+    fn evict(&mut self, hash: u64) {
+        self.remove(hash);
+        let Some(Record { entry, watches, overhead, weight, .. }) = self.removed.last_mut() else { return };
+        if let Some(lean) = entry.without_bytes().filter(|_| *weight > 4 * *overhead) {
+            let (watches, overhead) = (watches.take(), *overhead);
+            self.add(Arc::new(lean), watches, overhead, overhead);
+        }
+    }
+
+    fn add(&mut self, entry: Arc<Entry>, watches: Option<Watches>, overhead: usize, weight: usize) {
+        let (hash, members) = (entry.key.hash, &mut self.inner.classes[class(weight)]);
+        let record =
+            Record { entry, watches, overhead, weight, position: members.len(), aged: Instant::now() };
+        members.push(hash);
+        self.inner.records.insert(hash, record);
+        self.store.used.fetch_add(overhead, Relaxed);
     }
 
     /// Rates a few records of each class, with its uses aged, and returns the lowest if that is below `limit`.

@@ -145,6 +145,7 @@ impl Watcher {
 }
 
 /// What a finished look-up relies on.
+#[derive(Clone)]
 pub struct Basis {
     since: u64,
     slots: Box<[Slot]>,

@@ -209,9 +209,6 @@ impl Protocol for Connection {
     }
 
     fn ended(self: Rc<Self>, lp: &mut Loop) {
-        if self.link.is_handshaking() {
-            return self.close(lp);
-        }
         self.state.borrow_mut().peer_ended = true;
         self.proceed(lp);
     }

@@ -43,6 +43,12 @@ impl Answer {
 }
 
 impl Exchange for Connection {
+    fn awaits(&self, id: u32) -> bool {
+        self.state
+            .try_borrow()
+            .map_or(true, |state| state.request == id && matches!(state.answer, Answer::Awaited(_)))
+    }
+
     fn respond(self: Rc<Self>, lp: &mut Loop, id: u32, head: &Head<'_>, body: Body) {
         let mut state = self.state.borrow_mut();
         let Answer::Awaited(asked) = state.answer else { return };

@@ -105,9 +105,7 @@ impl Connection {
                     }
                 }
                 Event::Reset(stream) => self.retire_stream(lp, &mut state, frame.stream, stream),
-                Event::Window(0) => {
-                    state.session.stream_ids().into_iter().for_each(|id| state.make_ready(id))
-                }
+                Event::Settings => state.session.stream_ids().into_iter().for_each(|id| state.make_ready(id)),
                 Event::Window(id) => state.make_ready(id),
             }
         }
@@ -179,8 +177,9 @@ impl Connection {
             state.session.release(self.link.output().tail(), id, body.unreleased, false);
             self.finish_if_done(lp, state, id);
         } else {
-            if wanted {
+            if wanted && !data.is_empty() {
                 stream.note_progress(lp);
+                state.wait = None;
             }
             self.tend_body(lp, state, id);
         }
@@ -194,7 +193,7 @@ impl Connection {
         let Some(body) = &mut stream.incoming else { return };
         let wanted = !body.feed.is_abandoned();
         // A small body is let through, since some clients take an early reset for a failure.
-        if !wanted && matches!(stream.answer, Answer::Complete) && (blocked || body.owes_continue) {
+        if matches!(stream.answer, Answer::Complete) && ((blocked && !wanted) || body.owes_continue) {
             return self.reset(lp, state, id, Code::NoError);
         }
         let invites = body.feed.was_asked()

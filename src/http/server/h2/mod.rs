@@ -71,6 +71,10 @@ struct Stream {
 }
 
 impl Stream {
+    fn waits_for_peer(&self) -> bool {
+        self.answer.waits_for_peer() || self.incoming.as_ref().is_some_and(|body| body.waits_for_client())
+    }
+
     fn note_progress(&mut self, lp: &Loop) {
         if let Some((_, at)) = &mut self.watch {
             *at = lp.now();
@@ -140,13 +144,15 @@ impl Connection {
             self.link.pause(lp)
         }
 
-        let wait = match () {
-            () if !self.link.is_drained() => Wait::Send,
-            () if state.life == Life::Lingering => Wait::Linger,
-            () if state.session.has_streams() => Wait::Stream,
-            () if state.session.is_leaving() => Wait::Linger,
-            () if state.framer.is_in_mid_frame() || state.session.is_in_mid_request() => Wait::Head,
-            () => Wait::Idle,
+        // Answering a ping is no reason to wait anew, so an unsent backlog counts only beside streams.
+        let wait = match (state.session.has_streams(), self.link.is_drained()) {
+            (true, false) => Wait::Send,
+            (true, true) if state.session.all_streams(Stream::waits_for_peer) => Wait::Peer,
+            (true, true) => Wait::Stream,
+            (false, false) if state.wait.is_none_or(|wait| wait == Wait::Send) => Wait::Send,
+            _ if state.life != Life::Open || state.session.is_leaving() => Wait::Linger,
+            _ if state.framer.is_in_mid_frame() || state.session.is_in_mid_request() => Wait::Head,
+            _ => Wait::Idle,
         };
         if state.wait.replace(wait) != Some(wait) {
             self.endpoint.server.roster.borrow_mut().begin_wait(self.place, wait);
@@ -158,6 +164,9 @@ impl Connection {
     fn retire_stream(self: &Rc<Self>, lp: &mut Loop, state: &mut State, id: StreamId, stream: Stream) {
         if let Some(body) = &stream.incoming {
             state.session.release(self.link.output().tail(), id, body.unreleased, false);
+        }
+        if matches!(stream.answer, Answer::Awaited) {
+            state.session.add_orphan(id);
         }
         self.forget(lp, stream);
     }
@@ -194,7 +203,7 @@ impl Connection {
         let (patience, status) = match &stream.incoming {
             Some(body) if body.waits_for_client() => (Some(limits.body_timeout), StatusCode::REQUEST_TIMEOUT),
             _ if awaited => (Some(limits.response_timeout), StatusCode::GATEWAY_TIMEOUT),
-            _ => (stream.answer.awaits_window().then_some(limits.send_timeout), StatusCode::OK),
+            _ => (stream.answer.waits_for_peer().then_some(limits.send_timeout), StatusCode::OK),
         };
         if patience.is_none_or(|patience| lp.now() - since < patience) {
             let (this, period) = (

@@ -12,7 +12,7 @@ use crate::http::outflow::MAX_BACKLOG_BYTES;
 use crate::http::server::response::{Exchange, Head};
 use crate::proto::h1::{self, Framing, write::Encoder};
 use crate::proto::h2::hpack::{self, Known};
-use crate::proto::h2::{Code, MAX_PAYLOAD_BYTES, StreamId};
+use crate::proto::h2::{Code, MAX_PAYLOAD_BYTES, MAX_STREAMS, StreamId};
 use crate::reactor::Loop;
 use crate::stream::{Pulled, Reader};
 
@@ -42,8 +42,9 @@ enum Turn {
 }
 
 impl Answer {
-    pub fn awaits_window(&self) -> bool {
-        matches!(self, Self::Sending(sending) if sending.turn == Turn::AwaitsWindow)
+    /// For a window, or for its turn on a connection that the peer is slow to read.
+    pub fn waits_for_peer(&self) -> bool {
+        matches!(self, Self::Sending(sending) if sending.turn != Turn::Pulling)
     }
 }
 
@@ -55,17 +56,32 @@ impl State {
     pub(super) fn make_ready(&mut self, id: StreamId) {
         if let Some(sending) = self.sending(id).filter(|sending| sending.turn == Turn::AwaitsWindow) {
             sending.turn = Turn::Queued;
-            self.ready.push_back(id);
+            self.enqueue(id);
         }
+    }
+
+    fn enqueue(&mut self, id: StreamId) {
+        // Streams that were reset in the line are otherwise found only when it moves.
+        if self.ready.len() > 2 * MAX_STREAMS {
+            self.ready.retain(|&id| self.session.stream(id).is_some());
+        }
+        self.ready.push_back(id);
     }
 }
 
 impl Exchange for Connection {
+    fn awaits(&self, id: u32) -> bool {
+        let awaited = |state: &mut State| {
+            state.session.stream(id).is_some_and(|stream| matches!(stream.answer, Answer::Awaited))
+        };
+        self.state.try_borrow_mut().map_or(true, |mut state| awaited(&mut state))
+    }
+
     fn respond(self: Rc<Self>, lp: &mut Loop, id: u32, head: &Head<'_>, body: Body) {
         let mut state = self.state.borrow_mut();
         let Some(stream) = state.session.stream(id).filter(|stream| matches!(stream.answer, Answer::Awaited))
         else {
-            return;
+            return state.session.release_orphan(id);
         };
         let length = head.length.filter(|_| h1::allows_body(head.status));
         let has_body = h1::allows_body(head.status) && !stream.head_only && length != Some(0);
@@ -128,6 +144,7 @@ impl Connection {
     fn advance(self: &Rc<Self>, lp: &mut Loop, state: &mut State, id: StreamId, sent: usize, answer: Answer) {
         let Some(stream) = state.session.stream(id) else { return };
         stream.note_progress(lp);
+        state.wait = None;
         if let Some(trace) = &mut stream.trace {
             trace.body_bytes += sent as u64;
         }
@@ -135,7 +152,7 @@ impl Connection {
         match stream.answer {
             Answer::Complete if stream.incoming.is_some() => self.tend_body(lp, state, id),
             Answer::Complete => self.finish_if_done(lp, state, id),
-            _ => state.ready.push_back(id),
+            _ => state.enqueue(id),
         }
     }
 
@@ -149,7 +166,9 @@ impl Connection {
     /// Gives each stream one frame in turn, while the link has room.
     #[inline]
     pub(super) fn send_ready(self: &Rc<Self>, lp: &mut Loop, state: &mut State) {
+        // While the connection's window is shut, the streams keep their places in the line.
         while self.link.backlog() < MAX_BACKLOG_BYTES
+            && state.session.has_send_window()
             && let Some(id) = state.ready.pop_front()
         {
             let Some(Answer::Sending(mut sending)) =
@@ -185,7 +204,7 @@ impl Connection {
         match sending.take(pulled) {
             Ok(()) => {
                 state.session.stream(id).into_iter().for_each(|stream| stream.note_progress(lp));
-                state.ready.push_back(id);
+                state.enqueue(id);
             }
             // A body that cannot be completed ends in a reset, never in what looks like its end.
             Err(error) => {

@@ -20,12 +20,12 @@ const QUICK_BITS: u32 = 10;
 struct Code {
     /// In the order of their codes, each with its code at the top of a word.
     symbols: [(u32, u16); 257],
-    /// By the next bits of input: an index into `symbols`, from which to search on for a longer code.
-    quick: [u16; 1 << QUICK_BITS],
+    /// By the next bits of input: a length and a byte. The length is zero for a longer code.
+    quick: [(u8, u8); 1 << QUICK_BITS],
 }
 
 static CODE: Code = {
-    let mut code = Code { symbols: [(0, 0); 257], quick: [0; 1 << QUICK_BITS] };
+    let mut code = Code { symbols: [(0, 0); 257], quick: [(0, 0); 1 << QUICK_BITS] };
     let (mut next, mut index, mut step) = (0u64, 0, 0);
     while step < 31 * LENGTHS.len() {
         let (length, symbol) = (step / LENGTHS.len(), step % LENGTHS.len());
@@ -33,8 +33,8 @@ static CODE: Code = {
             code.symbols[index] = (next as u32, symbol as u16);
             let mut prefix = next.div_ceil(1 << (32 - QUICK_BITS));
             next += 1 << (32 - length);
-            while prefix << (32 - QUICK_BITS) < next {
-                code.quick[prefix as usize] = index as u16;
+            while length <= QUICK_BITS as usize && prefix << (32 - QUICK_BITS) < next {
+                code.quick[prefix as usize] = (length as u8, symbol as u8);
                 prefix += 1;
             }
             index += 1;
@@ -57,19 +57,25 @@ pub fn decode(mut input: &[u8], out: &mut Vec<u8>) -> Option<()> {
             bits |= u64::from(byte) << (56 - count);
             count += 8;
         }
-        let word = (bits >> 32) as u32;
-        let mut index = usize::from(CODE.quick[(word >> (32 - QUICK_BITS)) as usize]);
-        while CODE.symbols.get(index + 1).is_some_and(|&(next, _)| next <= word) {
-            index += 1;
+        // The longest code has 30 bits.
+        while count >= 30 || input.is_empty() {
+            let (length, byte) = match CODE.quick[(bits >> (64 - QUICK_BITS)) as usize] {
+                (0, _) => search((bits >> 32) as u32),
+                (length, byte) => (length, Some(byte)),
+            };
+            if u32::from(length) > count {
+                return (count < 8 && bits.leading_ones() == count).then_some(());
+            }
+            out.push(byte?);
+            (bits, count) = (bits << length, count - u32::from(length));
         }
-        let symbol = CODE.symbols[index].1;
-        let length = u32::from(LENGTHS[usize::from(symbol)]);
-        if length > count {
-            return (count < 8 && bits.leading_ones() == count).then_some(());
-        }
-        out.push(u8::try_from(symbol).ok()?);
-        (bits, count) = (bits << length, count - length);
     }
+}
+
+#[cold]
+fn search(word: u32) -> (u8, Option<u8>) {
+    let (_, symbol) = CODE.symbols[CODE.symbols.partition_point(|&(code, _)| code <= word) - 1];
+    (LENGTHS[usize::from(symbol)], symbol.try_into().ok())
 }
 
 #[cfg(test)]

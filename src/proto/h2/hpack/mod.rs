@@ -8,6 +8,8 @@ mod huffman;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::{Code, Fatal};
+
 /// The size of the dynamic table that we allow, which is the protocol's default.
 const TABLE_BYTES: usize = 4096;
 
@@ -103,14 +105,12 @@ impl Fields {
     fn join_cookies(&mut self) {
         let is_cookie = |text: &[u8], name: &Range<usize>| &text[name.clone()] == b"cookie";
         let crumbs = self.spans.iter().filter(|(name, _)| is_cookie(&self.text, name));
-        if crumbs.clone().nth(1).is_some() {
-            let joined = Vec::from_iter(crumbs.map(|(_, value)| &self.text[value.clone()])).join(&b"; "[..]);
-            let mut whole = Some(self.text.len()..self.text.len() + joined.len());
-            self.text.extend(joined);
-            self.spans.retain_mut(|(name, value)| {
-                !is_cookie(&self.text, name) || whole.take().map(|whole| *value = whole).is_some()
-            });
-        }
+        let joined = Vec::from_iter(crumbs.map(|(_, value)| &self.text[value.clone()])).join(&b"; "[..]);
+        let mut whole = Some(self.text.len()..self.text.len() + joined.len());
+        self.text.extend(joined);
+        self.spans.retain_mut(|(name, value)| {
+            !is_cookie(&self.text, name) || whole.take().map(|whole| *value = whole).is_some()
+        });
     }
 }
 
@@ -128,58 +128,72 @@ impl Default for Decoder {
 }
 
 impl Decoder {
-    /// `None` if the block is malformed. Past either limit it is still read, to keep the table in step,
-    /// but nothing more is kept: one byte can stand for 4 KiB.
+    /// Says how many bytes the block came to. Past either limit it is still read, to keep the table in
+    /// step, but no more is kept. One byte can stand for 4 KiB, so at twice `max_bytes` that ends too.
     pub fn decode(
         &mut self,
         mut block: &[u8],
         fields: &mut Fields,
         max_bytes: usize,
         max_fields: usize,
-    ) -> Option<()> {
+    ) -> Result<usize, Fatal> {
+        const MALFORMED: Fatal = Fatal(Code::Compression, "a header block cannot be decoded");
         fields.text.clear();
         fields.spans.clear();
         fields.overflowed = false;
         while let [0x20..0x40, ..] = block {
-            self.allowed_bytes = integer(&mut block, 5).filter(|&size| size <= TABLE_BYTES)?;
+            self.allowed_bytes =
+                integer(&mut block, 5).filter(|&size| size <= TABLE_BYTES).ok_or(MALFORMED)?;
             self.make_room(0);
         }
-        while let Some(&first) = block.first() {
+        let (mut total, mut cookies) = (0, 0usize);
+        while !block.is_empty() {
             let (start, text) = (fields.text.len(), &mut fields.text);
-            let middle = match first {
-                0x80.. => {
-                    let (name, value) = self.entry(integer(&mut block, 7)?)?;
-                    if fields.overflowed {
-                        continue;
-                    }
-                    text.extend_from_slice(name);
-                    text.extend_from_slice(value);
-                    start + name.len()
-                }
-                0x20..0x40 => return None,
-                _ => {
-                    match integer(&mut block, if first >= 0x40 { 6 } else { 4 })? {
-                        0 => string(&mut block, text)?,
-                        index => text.extend_from_slice(self.entry(index)?.0),
-                    }
-                    let middle = text.len();
-                    string(&mut block, text)?;
-                    if first >= 0x40 {
-                        self.insert(&text[start..], middle - start);
-                    }
-                    middle
-                }
-            };
-            let count = fields.spans.len() + 1;
-            fields.overflowed |= count > max_fields || text.len() + count * FIELD_OVERHEAD > max_bytes;
-            if fields.overflowed {
+            let middle = self.field(&mut block, text).ok_or(MALFORMED)?;
+            total += text.len() - start + FIELD_OVERHEAD;
+            // Browsers send each cookie as a field, and they become one.
+            cookies += usize::from(&text[start..middle] == b"cookie");
+            fields.overflowed |=
+                total > max_bytes || fields.spans.len() + 1 > max_fields + cookies.saturating_sub(1);
+            if total > 2 * max_bytes {
+                return Err(Fatal(Code::EnhanceYourCalm, "a header list is too large"));
+            } else if fields.overflowed {
                 text.truncate(start);
             } else {
                 fields.spans.push((start..middle, middle..text.len()));
             }
         }
-        fields.join_cookies();
-        Some(())
+        if cookies > 1 {
+            fields.join_cookies();
+        }
+        Ok(total)
+    }
+
+    /// Appends one name and its value to `text`, and says where the value starts.
+    #[inline]
+    fn field(&mut self, block: &mut &[u8], text: &mut Vec<u8>) -> Option<usize> {
+        let (first, start) = (*block.first()?, text.len());
+        let prefix_bits = match first {
+            0x80.. => {
+                let (name, value) = self.entry(integer(block, 7)?)?;
+                text.extend_from_slice(name);
+                text.extend_from_slice(value);
+                return Some(start + name.len());
+            }
+            0x40.. => 6,
+            0x20.. => return None,
+            _ => 4,
+        };
+        match integer(block, prefix_bits)? {
+            0 => string(block, text)?,
+            index => text.extend_from_slice(self.entry(index)?.0),
+        }
+        let middle = text.len();
+        string(block, text)?;
+        if first >= 0x40 {
+            self.insert(&text[start..], middle - start);
+        }
+        Some(middle)
     }
 
     #[inline]
@@ -243,7 +257,8 @@ mod tests {
 
     fn decoded(decoder: &mut Decoder, block: &[u8]) -> Option<Vec<String>> {
         let mut fields = Fields::default();
-        decoder.decode(block, &mut fields, 1 << 16, 100)?;
+        decoder.decode(block, &mut fields, 1 << 16, 3).ok()?;
+        assert!(!fields.overflowed);
         Some(
             fields
                 .iter()
