@@ -145,7 +145,7 @@ fn a_password_guards_a_route_and_edits_need_no_reload() {
     }
     home.put("PRIVATE/a", "the same file, if case is ignored");
     assert_eq!(daemon.get("/PRIVATE/a").status, 404);
-    home.write("users", users.replace("apr1:", "renamed:"));
+    home.write("users", users.replace("apr1:", "renamed:").replace('\n', ""));
     eventually(|| status("apr1:pass: é") == 401);
     assert_eq!(status("renamed:pass: é"), 200);
 }

@@ -28,7 +28,8 @@ pub(super) fn read(path: &Path) -> io::Result<Users> {
 
 fn parse(text: &str) -> io::Result<Users> {
     let mut users = Users::new();
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+    let lines =
+        text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..);
     for (line, number) in lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')) {
         let mut fields = line.split(':').map(str::trim);
         let (user, hash) = (fields.next().unwrap_or_default(), fields.next().unwrap_or_default());

@@ -77,22 +77,13 @@ impl Limits {
 
     /// In the order of [`Wait`].
     pub(super) fn timeouts(&self) -> [Duration; 8] {
-        let Self {
-            head_timeout,
-            body_timeout,
-            response_timeout,
-            send_timeout,
-            idle_timeout,
-            linger_timeout,
-            ..
-        } = *self;
         [
-            head_timeout,
-            body_timeout,
-            response_timeout,
-            send_timeout,
-            idle_timeout,
-            linger_timeout,
+            self.head_timeout,
+            self.body_timeout,
+            self.response_timeout,
+            self.send_timeout,
+            self.idle_timeout,
+            self.linger_timeout,
             Duration::MAX,
             Duration::MAX,
         ]

@@ -21,7 +21,15 @@ pub(super) use session::{Opened, Session};
 use super::Stream;
 use crate::reactor::{Callback, Loop, OpId};
 
-static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let mut provider = aws_lc_rs::default_provider();
+    // AES-128 is the quickest, and what browsers put first.
+    let is_quickest = |suite: &rustls::SupportedCipherSuite| {
+        suite.suite().as_str().is_some_and(|name| name.contains("AES_128"))
+    };
+    provider.cipher_suites.sort_by_key(|suite| !is_quickest(suite));
+    Arc::new(provider)
+});
 
 /// One for the process, so that a session can be resumed on any loop and after any reload.
 static TICKETS: LazyLock<Option<Arc<dyn ProducesTickets>>> =
@@ -66,6 +74,7 @@ impl Acceptor {
             .with_cert_resolver(Arc::new(Chooser(choose)));
         config.ticketer = TICKETS.clone().unwrap_or(config.ticketer);
         config.send_tls13_tickets = 1;
+        config.ignore_client_order = true;
         Self(Arc::new(config))
     }
 

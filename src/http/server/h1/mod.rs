@@ -196,6 +196,15 @@ impl Connection {
     }
 }
 
+impl Drop for Connection {
+    /// For a loop that ends in the middle of an answer, whose end may be only the close.
+    fn drop(&mut self) {
+        if matches!(self.state.get_mut().answer, Answer::Stream(_)) {
+            self.link.reset_on_close();
+        }
+    }
+}
+
 impl Protocol for Connection {
     fn received(self: Rc<Self>, lp: &mut Loop, input: Input<'_>) {
         let state = self.state.borrow();
