@@ -95,3 +95,15 @@ fn plain_http_on_the_tls_port_is_told_so_and_not_served() {
     assert_eq!(server.wire().send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").reply().status, 400);
     assert_eq!(server.on_loop(|_, server| server.requests()), 0);
 }
+
+#[test]
+fn a_client_that_leads_with_x25519_needs_no_second_hello() {
+    use rustls::crypto::aws_lc_rs::{default_provider, kx_group};
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    let (server, provider) =
+        (serve(Protocol::Tls), rustls::crypto::CryptoProvider { kx_groups, ..default_provider() });
+    let stream =
+        tls::connect(&tls::client_on(provider, &[&TLS13], "h2"), "localhost", socket(server.address))
+            .unwrap();
+    assert_eq!(stream.conn.handshake_kind(), Some(HandshakeKind::Full));
+}

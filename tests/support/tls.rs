@@ -4,6 +4,7 @@ use std::net::TcpStream;
 use std::sync::{Arc, LazyLock};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::crypto::CryptoProvider;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedProtocolVersion};
 
 pub type TlsStream = StreamOwned<ClientConnection, TcpStream>;
@@ -29,9 +30,17 @@ pub fn pair(names: &[&str]) -> Pair {
 }
 
 pub fn client(versions: &[&'static SupportedProtocolVersion], protocol: &str) -> Arc<ClientConfig> {
+    client_on(rustls::crypto::aws_lc_rs::default_provider(), versions, protocol)
+}
+
+pub fn client_on(
+    provider: CryptoProvider,
+    versions: &[&'static SupportedProtocolVersion],
+    protocol: &str,
+) -> Arc<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add(AUTHORITY.der().clone()).unwrap();
-    let builder = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let builder = ClientConfig::builder_with_provider(provider.into());
     let mut config =
         builder.with_protocol_versions(versions).unwrap().with_root_certificates(roots).with_no_client_auth();
     config.alpn_protocols = vec![protocol.into()];

@@ -85,12 +85,12 @@ impl Files {
     /// A handler that serves `directory` at `/`.
     pub fn into_handler(self, directory: Directory) -> impl Handler {
         let mut scratch = Vec::new();
-        move |lp: &mut Loop, request: Request<'_>, response: Response| match CleanPath::new(
-            request.path(),
-            &mut scratch,
-        ) {
-            Ok(path) => self.serve(lp, &directory, path, request, response),
-            Err(error) => response.send_error(lp, StatusCode::BAD_REQUEST, error),
+        move |lp: &mut Loop, request: Request<'_>, response: Response| {
+            let path = CleanPath::new(request.path(), &mut scratch);
+            match path {
+                Ok(path) => self.serve(lp, &directory, path, request, response),
+                Err(error) => response.send_error(lp, StatusCode::BAD_REQUEST, error),
+            }
         }
     }
 
@@ -266,15 +266,17 @@ impl Files {
         }
         let local = index.add(lp, entry);
         for (request, response) in waiting {
-            let content =
-                local.bytes.clone().map(Source::Memory).or_else(|| source.clone()).map(
-                    |source| match source {
-                        Source::Memory(bytes) => Content::Memory(bytes),
-                        Source::Disk(version) => Content::Disk(Contents::new(version, Some(lane.clone()))),
-                    },
-                );
-            request
-                .resume(|request| drop(self.answer(lp, &local, content, Call { root, request, response })));
+            let content = match local.bytes.clone().map(Source::Memory).or_else(|| source.clone()) {
+                Some(Source::Memory(bytes)) => Some(Content::Memory(bytes)),
+                Some(Source::Disk(version)) => {
+                    Some(Content::Disk(Contents::new(version, Some(lane.clone()))))
+                }
+                None => None,
+            };
+            let answer = |request: Request<'_>| {
+                drop(self.answer(lp, &local, content, Call { root, request, response }))
+            };
+            request.resume(answer);
         }
     }
 }

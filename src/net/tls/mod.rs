@@ -66,8 +66,11 @@ impl Acceptor {
     /// Presents what `choose` returns for the name that the client asks for, in lower case. It is called
     /// off the loop, and `None` refuses the client.
     pub fn choosing(choose: impl Fn(Option<&str>) -> Option<Identity> + Send + Sync + 'static) -> Self {
+        // rustls prefers P-384 to the X25519 that clients lead with, at the price of a further round trip.
+        let mut provider = CryptoProvider::clone(&PROVIDER);
+        provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
         let builder =
-            ServerConfig::builder_with_provider(Arc::clone(&PROVIDER)).with_safe_default_protocol_versions();
+            ServerConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
         let mut config = builder
             .expect("the provider has both")
             .with_no_client_auth()
