@@ -1,10 +1,12 @@
 //! HTTP as pure functions and state machines: no I/O, no clock, no loop.
 
+#[cfg(feature = "handlers")]
 pub mod condition;
 pub mod h1;
 pub mod h2;
 pub mod headers;
 pub mod path;
+#[cfg(feature = "handlers")]
 pub mod range;
 
 /// The members of a comma-separated field value.

@@ -106,6 +106,7 @@ impl Loop {
     }
 
     /// Numbers the turns. All that a turn's callbacks are given had arrived when the turn began.
+    #[cfg(feature = "handlers")]
     pub(crate) fn turn_number(&self) -> u64 {
         self.turns
     }
