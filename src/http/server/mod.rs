@@ -326,7 +326,12 @@ impl Shared {
     fn check_empty(&self, lp: &mut Loop) {
         if self.entrances.get() == 0 && self.roster.borrow().is_empty() {
             self.sweeper.take().map(|sweeper| lp.clear_timer(sweeper));
-            self.on_closed.take().into_iter().for_each(|done| done.call_soon(lp, ()));
+            // A socket takes one turn to cancel and one to close. The program may exit in `done`, and a
+            // thread that is stuck on a hung mount would then keep the process's descriptors open.
+            for done in self.on_closed.take() {
+                let after_next = |lp: &mut Loop| _ = lp.set_timeout(Duration::ZERO, |lp| done.call(lp, ()));
+                lp.set_timeout(Duration::ZERO, after_next);
+            }
         }
     }
 
