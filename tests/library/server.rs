@@ -273,3 +273,12 @@ fn closing_finishes_what_is_in_flight_and_cuts_the_rest_at_the_deadline() {
     assert!(!stuck.ends_cleanly());
     done.recv_timeout(PATIENCE).unwrap();
 }
+
+#[test]
+fn a_slow_client_that_has_half_closed_gets_all_of_its_response() {
+    let server = Served::new(handle);
+    let mut wire = server.wire();
+    wire.send(request("GET", "/large", &[])).0.get_ref().shutdown(Shutdown::Write).unwrap();
+    std::thread::sleep(Duration::from_millis(200));
+    assert_eq!(wire.reply().body.len(), 32 << 20);
+}

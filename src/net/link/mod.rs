@@ -24,6 +24,10 @@ use crate::sys::{Completion, Fd, Lent, Op, Outgoing, Payload, Readiness, Ticket}
 
 const MAX_RECEIVE_BYTES: usize = 256 << 10;
 
+/// Once a peer has half-closed, the ring's poll wakes at once whatever it waits for, so a send to a full
+/// socket gives up with `EAGAIN`. Room is then waited for by the clock.
+const RETRY_AFTER: Duration = Duration::from_millis(5);
+
 /// What speaks on a link. None of these is called from inside a method of the link, or after `close`.
 pub(crate) trait Protocol {
     /// Some input may still come after [`Link::pause`].
@@ -234,9 +238,25 @@ impl Link {
 
     /// For output that goes around the queue: calls [`Protocol::sent`] when the socket has room.
     pub fn await_room(self: &Rc<Self>, lp: &mut Loop) {
+        if self.flow.get() == Flow::Ended {
+            return self.retry_later(lp, |this, lp| {
+                this.protocol().into_iter().for_each(|protocol| protocol.sent(lp))
+            });
+        }
         let (op, this) =
             (Op::Poll { fd: self.socket.clone(), until: Readiness::Writable, repeat: false }, self.clone());
         self.send.set(Some(lp.start(op, move |lp, completion| this.transmitted(lp, completion))));
+    }
+
+    /// Stands in for a send in flight until then.
+    fn retry_later(self: &Rc<Self>, lp: &mut Loop, retry: impl FnOnce(Rc<Self>, &mut Loop) + 'static) {
+        let (this, waiting) = (Rc::clone(self), lp.cancellable(|_| ()));
+        self.send.set(Some(waiting));
+        lp.set_timeout(RETRY_AFTER, move |lp| {
+            lp.settle(waiting);
+            this.send.set(None);
+            retry(this, lp);
+        });
     }
 
     /// Nothing is being sent or awaited.
@@ -247,7 +267,12 @@ impl Link {
     fn transmitted(self: Rc<Self>, lp: &mut Loop, completion: Completion) {
         self.send.set(None);
         if let Err(error) = completion.result {
-            return self.fail(lp, error);
+            return match completion.payload {
+                Payload::Output(rest) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.retry_later(lp, |this, lp| this.transmit(lp, rest));
+                }
+                _ => self.fail(lp, error),
+            };
         }
         self.sending_bytes.set(0);
         if let Payload::Output(rest) = completion.payload {
