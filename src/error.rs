@@ -1,6 +1,8 @@
 //! Errors that say what failed.
 
 use std::error::Error;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
 use std::{fmt, io};
 
 #[derive(Debug)]
@@ -49,4 +51,29 @@ pub(crate) fn duplicate(error: &io::Error) -> io::Error {
 
 pub(crate) fn timed_out(limit: std::time::Duration) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, format!("timed out after {limit:?}"))
+}
+
+/// Whether we ran out of something, which passes by itself.
+#[cfg(feature = "handlers")]
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::ResourceBusy
+        || matches!(os_error(error), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
+}
+
+/// Keeps a trouble that lasts to one line in the log, for the whole process.
+pub(crate) struct Notice(AtomicU64);
+
+impl Notice {
+    /// After so long without it, the trouble is news again.
+    const QUIET_SECONDS: u64 = 60;
+
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    /// Notes that the trouble has occurred, and says whether to report it.
+    pub fn is_due(&self) -> bool {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        self.0.swap(now, Ordering::Relaxed).abs_diff(now) > Self::QUIET_SECONDS
+    }
 }

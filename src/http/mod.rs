@@ -22,10 +22,14 @@ mod server;
 
 pub use ::http::{Method, StatusCode, Version};
 pub use body::Body;
-pub use client::{Client, ClientRequest, ClientResponse};
+#[cfg(feature = "handlers")]
+pub(crate) use client::Failover;
+pub use client::{Client, ClientRequest, ClientResponse, Origin};
 pub use decode::Part;
 pub use ipnet::IpNet;
-pub use server::{Handler, Limits, Record, Request, Response, SavedRequest, Server, create_server};
+pub use server::{
+    ClientLimits, Handler, Limits, Rate, Record, Request, Response, SavedRequest, Server, create_server,
+};
 
 pub use crate::proto::headers::{Headers, InvalidHeader};
 pub use crate::proto::path::{CleanPath, InvalidPath};

@@ -42,7 +42,9 @@ impl Outflow {
         self.pulling = false;
         match pulled? {
             Some(chunk) => self.encoder.data(&mut link.output(), &chunk).map(|()| Some(chunk.len())),
-            None => self.encoder.end(&mut link.output()).map(|()| None),
+            None => {
+                self.encoder.end(&mut link.output(), self.reader.trailers().take().as_ref()).map(|()| None)
+            }
         }
     }
 }

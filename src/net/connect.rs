@@ -25,7 +25,7 @@ pub fn resolve(lp: &mut Loop, name: &str, done: impl Callback<io::Result<Vec<Soc
             .map(Vec::from_iter)
             .map_err(|error| context(error, format_args!("cannot find {name}")))
     };
-    lp.offload(look_up, |lp, found| done(lp, found.flatten()))
+    lp.offload_in(&lp.resolving_lane(), look_up, |lp, found| done(lp, found.flatten()))
 }
 
 /// Connects to `host:port` or to `unix:PATH`. A name's addresses are tried in turn, and `timeout` is for

@@ -34,6 +34,16 @@ impl Stream {
         self.link
     }
 
+    /// The two directions of a link that another protocol has used, and has read `early` too far.
+    pub(crate) fn take_over(lp: &mut Loop, link: Rc<Link>, early: Bytes) -> (Reader, Writer) {
+        let (handle, reader) = Duplex::open(link, Output::Open);
+        if let Some(duplex) = handle.upgrade() {
+            duplex.feed.push(early);
+            duplex.settle(lp);
+        }
+        (reader, Writer::new(Rc::new(Outlet(handle))))
+    }
+
     /// The address of the other end.
     pub fn peer_address(&self) -> io::Result<Address> {
         self.link.peer_address()

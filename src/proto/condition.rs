@@ -53,6 +53,20 @@ pub fn evaluate<'a>(
     }
 }
 
+/// Judges a request that would change or make a resource. `current` is `None` if there is none yet.
+pub fn allows_change<'a>(
+    mut fields: impl Iterator<Item = (&'a str, &'a [u8])>,
+    current: Option<&Validators<'_>>,
+) -> bool {
+    match current {
+        Some(current) => {
+            let fields = fields.filter(|(name, _)| !name.eq_ignore_ascii_case("if-modified-since"));
+            matches!(evaluate(fields, current), Verdict::Proceed(_))
+        }
+        None => !fields.any(|(name, _)| name.eq_ignore_ascii_case("if-match")),
+    }
+}
+
 fn date(value: &[u8]) -> Option<SystemTime> {
     httpdate::parse_http_date(str::from_utf8(value).ok()?).ok()
 }

@@ -49,6 +49,18 @@ const FRAMING: [&str; 8] = [
     "proxy-connection",
 ];
 
+#[inline]
+pub(crate) fn is_transports(name: &str) -> bool {
+    FRAMING.iter().any(|framing| name.eq_ignore_ascii_case(framing))
+}
+
+/// Whether a field is a proxy's word on its client. CGI and its heirs read `_` in a name as `-`.
+#[inline]
+pub(crate) fn is_forwarding(name: &str) -> bool {
+    let folded = || name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() });
+    folded().take(12).eq(*b"x-forwarded-") || folded().eq(*b"x-real-ip") || folded().eq(*b"forwarded")
+}
+
 impl Headers {
     /// An empty list.
     pub const fn new() -> Self {
@@ -66,7 +78,7 @@ impl Headers {
             "has a name that is not letters, digits and dashes"
         } else if !value.iter().all(|&byte| is_field_text(byte)) {
             "has a line break or another control character in its value"
-        } else if FRAMING.iter().any(|framing| name.eq_ignore_ascii_case(framing)) {
+        } else if is_transports(name) {
             "is one that ringloop writes itself"
         } else {
             self.push(name, value.trim_ascii());
@@ -77,15 +89,40 @@ impl Headers {
 
     pub(crate) fn from_parsed(fields: &[httparse::Header<'_>]) -> Self {
         let size = fields.iter().map(|field| field.name.len() + field.value.len() + 4).sum();
-        let mut headers = Self { lines: Vec::with_capacity(size), block: OnceLock::new() };
+        let mut headers = Self::with_capacity(size);
         fields.iter().for_each(|field| headers.push(field.name, field.value));
         headers
+    }
+
+    /// Leaves out what is malformed, and what a recipient that merges trailers into the head could take
+    /// for our word or for framing. `None` if nothing is left.
+    pub(crate) fn from_trailers<'a>(fields: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Option<Self> {
+        let mut trailers = Self::new();
+        for (name, value) in fields.filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, value))) {
+            if !name.eq_ignore_ascii_case("host") && !is_forwarding(name) {
+                let _refused = trailers.append(name, value);
+            }
+        }
+        Some(trailers).filter(|trailers| !trailers.lines.is_empty())
+    }
+
+    pub(crate) fn with_capacity(bytes: usize) -> Self {
+        Self { lines: Vec::with_capacity(bytes), block: OnceLock::new() }
     }
 
     /// Adds a field that is known to be well formed.
     pub(crate) fn push(&mut self, name: &str, value: impl AsRef<[u8]>) {
         self.block.take();
         write_field(&mut self.lines, name, value.as_ref());
+    }
+
+    /// As [`Self::push`], for a value in parts.
+    pub(crate) fn push_parts<'a>(&mut self, name: &str, parts: impl IntoIterator<Item = &'a [u8]>) {
+        self.block.take();
+        self.lines.extend_from_slice(name.as_bytes());
+        self.lines.extend_from_slice(b": ");
+        parts.into_iter().for_each(|part| self.lines.extend_from_slice(part));
+        self.lines.extend_from_slice(b"\r\n");
     }
 
     /// Removes every field of that name.

@@ -23,6 +23,9 @@ impl fmt::Display for InvalidPath {
 
 impl Error for InvalidPath {}
 
+const RELATIVE: InvalidPath = InvalidPath("does not start with a slash");
+const CLIMBS: InvalidPath = InvalidPath("climbs above the top");
+
 impl<'a> CleanPath<'a> {
     /// Decodes `raw` once and resolves its segments. `scratch` holds the result if it differs from `raw`.
     ///
@@ -30,7 +33,7 @@ impl<'a> CleanPath<'a> {
     /// For a broken escape, an escaped slash or NUL, or a `..` that climbs above the top.
     pub fn new(raw: &'a str, scratch: &'a mut Vec<u8>) -> Result<Self, InvalidPath> {
         let raw = raw.as_bytes();
-        let segments = raw.strip_prefix(b"/").ok_or(InvalidPath("does not start with a slash"))?;
+        let segments = raw.strip_prefix(b"/").ok_or(RELATIVE)?;
         let needs_work = |(before, byte): (&u8, &u8)| {
             matches!(byte, b'%' | 0) | ((*before == b'/') & matches!(byte, b'/' | b'.'))
         };
@@ -44,16 +47,62 @@ impl<'a> CleanPath<'a> {
             }
             let start = scratch.len();
             decode(segment, scratch)?;
+            if scratch[start..].contains(&b'/') {
+                return Err(InvalidPath("has an escaped slash"));
+            }
             match &scratch[start..] {
                 b"." => scratch.truncate(start),
                 b".." => {
                     let parent = scratch[..start - 1].iter().rposition(|&byte| byte == b'/');
-                    scratch.truncate(parent.ok_or(InvalidPath("climbs above the top"))? + 1);
+                    scratch.truncate(parent.ok_or(CLIMBS)? + 1);
                 }
                 _ => {}
             }
         }
         Ok(Self(scratch))
+    }
+
+    /// Every way in which servers are known to read `raw`, decoded; none if they all agree. A request that is
+    /// passed on as it came is routed safely only if all of them take the same route.
+    ///
+    /// Servers differ in whether they resolve `.` and `..`, merge doubled slashes, drop what follows a `;` in
+    /// a segment, and take a backslash or an escaped slash for a slash.
+    ///
+    /// # Errors
+    /// For a broken escape, a NUL, or a `..` that climbs above the top in any reading.
+    pub fn readings(raw: &str) -> Result<Vec<Vec<u8>>, InvalidPath> {
+        let segments = raw.as_bytes().strip_prefix(b"/").ok_or(RELATIVE)?;
+        let has = |bytes: &[u8]| segments.iter().any(|byte| bytes.contains(byte));
+        let (has_escapes, has_doubles) = (has(b"%\0"), raw.contains("//"));
+        if !(has(b"%\0\\;") || has_doubles || raw.contains("/.")) {
+            return Ok(Vec::new());
+        }
+        let decoded = |segment| {
+            let mut bytes = Vec::new();
+            decode(segment, &mut bytes).map(|()| bytes)
+        };
+        let mut texts = vec![Vec::new(); 1 + usize::from(has_escapes)];
+        for segment in segments.split(|&byte| byte == b'/').map(decoded) {
+            for byte in [None].into_iter().chain(segment?.into_iter().map(Some)) {
+                match byte {
+                    Some(b'/') => {
+                        texts.iter_mut().zip([&b"%2F"[..], b"/"]).for_each(|(text, slash)| text.extend(slash))
+                    }
+                    byte => texts.iter_mut().for_each(|text| text.push(byte.unwrap_or(b'/'))),
+                }
+            }
+        }
+        let habits = (0..16).map(|bits: u8| [1, 2, 4, 8].map(|bit| bits & bit != 0));
+        let each = texts.iter().flat_map(|text| habits.clone().map(|habits| read_as(text, habits)));
+        let mut readings = each.collect::<Result<Vec<_>, _>>()?;
+        readings.sort_unstable();
+        readings.dedup();
+        Ok(readings)
+    }
+
+    #[cfg(feature = "handlers")]
+    pub(crate) fn to_owned(self) -> OwnedPath {
+        OwnedPath(self.0.into())
     }
 
     /// The decoded bytes, which need not be UTF-8.
@@ -71,6 +120,32 @@ impl<'a> CleanPath<'a> {
     }
 }
 
+#[cfg(feature = "handlers")]
+pub(crate) struct OwnedPath(Box<[u8]>);
+
+#[cfg(feature = "handlers")]
+impl OwnedPath {
+    pub fn as_path(&self) -> CleanPath<'_> {
+        CleanPath(&self.0)
+    }
+}
+
+fn read_as(
+    text: &[u8],
+    [backslashes, parameters, merges, resolves]: [bool; 4],
+) -> Result<Vec<u8>, InvalidPath> {
+    let mut path = Vec::with_capacity(text.len());
+    for segment in text[1..].split(|&byte| byte == b'/' || (backslashes && byte == b'\\')) {
+        match segment.split(|&byte| parameters && byte == b';').next().unwrap_or_default() {
+            b"" if merges => {}
+            b"." if resolves => {}
+            b".." if resolves => path.truncate(memchr::memrchr(b'/', &path).ok_or(CLIMBS)?),
+            name => path.extend(b"/".iter().chain(name)),
+        }
+    }
+    Ok(path)
+}
+
 fn decode(segment: &[u8], out: &mut Vec<u8>) -> Result<(), InvalidPath> {
     let is_escape =
         |at: usize| segment.get(at + 1..at + 3).is_some_and(|hex| hex.iter().all(u8::is_ascii_hexdigit));
@@ -79,8 +154,8 @@ fn decode(segment: &[u8], out: &mut Vec<u8>) -> Result<(), InvalidPath> {
     }
     let start = out.len();
     out.extend(percent_decode(segment));
-    match memchr::memchr2(b'/', 0, &out[start..]) {
-        Some(_) => Err(InvalidPath("has an escaped slash or a NUL")),
+    match memchr::memchr(0, &out[start..]) {
+        Some(_) => Err(InvalidPath("has a NUL")),
         None => Ok(()),
     }
 }

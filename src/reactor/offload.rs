@@ -27,6 +27,7 @@ pub(super) struct Jobs {
     awaited: usize,
     pushed: bool,
     computing: Lane,
+    resolving: Lane,
 }
 
 struct Pending {
@@ -56,8 +57,13 @@ impl Lane {
         }))
     }
 
+    /// How many jobs wait for one of its threads.
+    pub fn waiting(&self) -> usize {
+        self.0.waiting.borrow().len()
+    }
+
     fn is_full(&self) -> bool {
-        self.0.free_threads.get() == 0 && self.0.waiting.borrow().len() >= self.0.max_waiting
+        self.0.free_threads.get() == 0 && self.waiting() >= self.0.max_waiting
     }
 
     /// Whether the job can start now. If not, it is queued.
@@ -119,6 +125,7 @@ impl Jobs {
             awaited: 0,
             pushed: false,
             computing: Lane::new(2, 65_536),
+            resolving: Lane::new(32, 16_384),
         })
     }
 
@@ -198,6 +205,11 @@ impl Loop {
     /// For the library's own computations, which more threads would only make compete with the loop.
     pub(crate) fn computing_lane(&self) -> Lane {
         self.jobs.computing.clone()
+    }
+
+    /// For name look-ups, which a dead name server holds for many seconds.
+    pub(crate) fn resolving_lane(&self) -> Lane {
+        self.jobs.resolving.clone()
     }
 
     pub(super) fn cancel_job(&mut self, ticket: Ticket) -> bool {

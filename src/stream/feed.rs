@@ -10,6 +10,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::{Pulled, Reader, Sink, Source, Writer};
+use crate::proto::headers::Headers;
 use crate::reactor::{Loop, Stored, later};
 
 /// A feed with this much unread asks for no more.
@@ -43,6 +44,7 @@ struct State {
     weight: usize,
     ended: bool,
     failure: Option<io::Error>,
+    trailers: Option<Box<Headers>>,
     abandoned: bool,
     asked: bool,
     consumer: Option<Stored<Pulled>>,
@@ -66,6 +68,14 @@ impl Feed {
     pub fn end(&self, result: io::Result<()>) {
         self.0.end(result);
         let _producer = self.0.0.borrow_mut().producer.take();
+    }
+
+    /// Ends it cleanly.
+    pub fn end_with(&self, trailers: Option<Headers>) {
+        if let Some(trailers) = trailers {
+            self.0.0.borrow_mut().trailers = Some(Box::new(trailers));
+        }
+        self.end(Ok(()));
     }
 
     pub fn is_full(&self) -> bool {
@@ -169,8 +179,12 @@ impl Source for Shared {
 
     fn take_whole(&self) -> Option<Bytes> {
         let mut state = self.0.borrow_mut();
-        (state.ended && state.failure.is_none() && state.chunks.len() <= 1)
+        (state.ended && state.failure.is_none() && state.trailers.is_none() && state.chunks.len() <= 1)
             .then(|| state.chunks.pop_front().unwrap_or_default())
+    }
+
+    fn take_trailers(&self) -> Option<Headers> {
+        self.0.borrow_mut().trailers.take().map(|trailers| *trailers)
     }
 
     fn cancel(self: Rc<Self>, _: &mut Loop) {

@@ -16,7 +16,7 @@ mod writer;
 
 pub use feed::channel;
 pub(crate) use feed::{Feed, feed};
-pub use reader::{Flowing, Reader};
+pub use reader::{Flowing, Reader, Trailers};
 pub(crate) use reader::{Pulled, Source};
 pub(crate) use writer::Sink;
 pub use writer::Writer;

@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use super::{Writer, feed};
 use crate::error::cancelled;
+use crate::proto::headers::Headers;
 use crate::reactor::{Callback, Loop, OpId, Site, Stored};
 
 /// The next chunk, which is not empty, or `None` at the end.
@@ -20,6 +21,10 @@ pub(crate) trait Source {
 
     /// All that is left, if that has come already and in one piece.
     fn take_whole(&self) -> Option<Bytes> {
+        None
+    }
+
+    fn take_trailers(&self) -> Option<Headers> {
         None
     }
 
@@ -50,6 +55,18 @@ impl Reader {
     pub fn with_length(mut self, length: u64) -> Self {
         self.length = Some(length);
         self
+    }
+
+    /// Where the trailer fields of an HTTP body are, once it has been read to its end. A reader that is
+    /// sent on as a body takes them along.
+    pub fn trailers(&self) -> Trailers {
+        Trailers(Rc::clone(&self.source))
+    }
+
+    /// All of the stream, if that has come already, in one piece and without trailers.
+    #[cfg(feature = "handlers")]
+    pub(crate) fn take_whole(&self) -> Option<Bytes> {
+        self.source.take_whole()
     }
 
     /// Reads without giving up the reader, for an owner that may have to drop it in mid-read.
@@ -133,6 +150,16 @@ impl Reader {
         pipe.done.set(Some((id, Stored::new(done))));
         pipe.read(lp, self, writer, id);
         id
+    }
+}
+
+/// The fields that may follow a body, from [`Reader::trailers`].
+pub struct Trailers(Rc<dyn Source>);
+
+impl Trailers {
+    /// `None` before the end of the body, and if there were none.
+    pub fn take(&self) -> Option<Headers> {
+        self.0.take_trailers()
     }
 }
 

@@ -53,6 +53,20 @@ fn a_mistake_is_shown_with_its_line_and_its_fix() {
         (format!("{SITE}headers = {{ X = \"a\\nb\" }}"), 5, "line break"),
         (format!("{SITE}headers = {{ Content-Type = \"a/b\" }}"), 5, "use `types`"),
         (format!("{SITE}auth = {{ htpasswd = \"plain-text-users\" }}"), 5, "line 1 is not USER:HASH"),
+        (format!("{SITE}strip_prefix = true"), 3, "applies only to a `proxy`"),
+        (SITE.replace("dir = \"www", "proxy = \"localhost:3000"), 4, "such as \"http://127.0.0.1:3000\""),
+        (SITE.replace("dir = \"www", "proxy = \"http://a/v1"), 4, "without a path"),
+        (SITE.replace("dir = \"www\"", "proxy = []"), 4, "at least one"),
+        (SITE.replace("dir", "store"), 4, "must say who may write"),
+        (SITE.replace("dir", "store") + "write = \"anybody\"", 5, "did you mean `anyone`?"),
+        (
+            SITE.replace("dir", "store") + "write = { tokens_file = \"ringloop.toml\" }",
+            5,
+            "line 2 is not one token",
+        ),
+        (SITE.replace("dir", "store") + "write = \"anyone\"\nevict = true", 4, "needs a `max_size`"),
+        (SITE.replace("dir = \"www", "write = \"anyone\"\nstore = \"missing"), 5, "cannot store in"),
+        (top("limits.client_rate = 100"), 1, "such as \"100/s\""),
         (format!("{SITE}{SITE}"), 5, "site 1 already answers"),
         (
             SITE.replace("[site.route", "hosts = [\"https://example.com\"]\n[site.route"),
@@ -134,6 +148,8 @@ fn every_config_that_we_show_is_good() {
         include_str!("../../docs/configuration.md"),
         include_str!("../../docs/files.md"),
         include_str!("../../docs/operations.md"),
+        include_str!("../../docs/proxy.md"),
+        include_str!("../../docs/store.md"),
     ];
     let shown = documents
         .into_iter()
@@ -157,6 +173,7 @@ fn every_config_that_we_show_is_good() {
             std::fs::create_dir_all(home.path(&path[1..])).unwrap();
         }
         home.write("users.htpasswd", "");
+        home.write("ci.tokens", "");
         std::fs::rename(home.path("site.cert"), home.path("fullchain.pem")).unwrap();
         std::fs::rename(home.path("site.key"), home.path("privkey.pem")).unwrap();
         home.write("ringloop.toml", config.replace("\"/srv/", "\"srv/").replace("\"/var/", "\"var/"));

@@ -12,12 +12,16 @@ mod config;
 mod deploys;
 mod files;
 mod freshness;
+mod limits;
 mod listing;
 mod logs;
 mod operations;
 mod outside;
+mod peers;
+mod proxy;
 mod routes;
 mod slow_disk;
+mod store;
 #[path = "../support/mod.rs"]
 mod support;
 mod systemd;

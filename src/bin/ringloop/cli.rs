@@ -1,12 +1,13 @@
 //! The command line, and the files that are generated from its definition.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
 use clap_complete::Shell;
 
-use crate::config::{At, Config, Listen, LogFormat, LogTarget, Route, Site, Source, Workers};
+use crate::config::{At, Config, Listen, LogFormat, LogTarget, Route, Site, Source, Upstream, Workers};
 
 /// A web server on io_uring whose event loops never block
 #[derive(Parser)]
@@ -77,13 +78,26 @@ pub struct Serve {
     /// List directories that have no index.html
     #[arg(long)]
     list: bool,
+    /// Pass the requests below PREFIX on to a server, as in /api=http://127.0.0.1:3000; may be repeated
+    #[arg(long, value_name = "PREFIX=URL", value_parser = proxy_route)]
+    proxy: Vec<(String, Upstream)>,
+}
+
+fn proxy_route(text: &str) -> Result<(String, Upstream), String> {
+    let (prefix, url) = text.split_once('=').ok_or("write it as in /api=http://127.0.0.1:3000")?;
+    Ok((prefix.into(), url.parse()?))
 }
 
 impl Serve {
     pub fn into_source(self) -> Source {
         let route =
             Route { dir: Some(At::nowhere(self.dir)), spa: self.spa, list: self.list, ..Route::default() };
-        let route = [(At::nowhere("/".into()), At::nowhere(route))].into();
+        let mut route = BTreeMap::from([(At::nowhere("/".into()), At::nowhere(route))]);
+        for (prefix, _) in &self.proxy {
+            let upstreams = self.proxy.iter().filter(|other| other.0 == *prefix).map(|other| other.1.clone());
+            let proxy = Route { proxy: Some(At::nowhere(upstreams.collect())), ..Route::default() };
+            route.insert(At::nowhere(prefix.clone()), At::nowhere(proxy));
+        }
         let site = Site { listen: [self.listen].into_iter().collect(), route, ..Site::default() };
         Source::built(Config {
             workers: self.workers,

@@ -6,11 +6,13 @@ use std::rc::Rc;
 use foldhash::HashMap;
 use ringloop::Loop;
 use ringloop::handlers::auth::{Auth, Realm};
-use ringloop::handlers::files::Files;
+use ringloop::handlers::files::{Directory, Files};
+use ringloop::handlers::proxy::Proxy;
+use ringloop::handlers::store::{Store, Stores};
 use ringloop::http::{CleanPath, Headers, Method, Request, Response, StatusCode};
 
 use crate::hosts::Hosts;
-use crate::plan::{self, Action, Plan};
+use crate::plan::{self, Plan, Redirect};
 
 /// What one loop serves with. It outlives reloads.
 #[derive(Clone)]
@@ -19,6 +21,7 @@ pub struct Handlers(Rc<Tools>);
 struct Tools {
     files: Files,
     auth: Auth,
+    stores: Stores,
     scratch: Cell<Vec<u8>>,
 }
 
@@ -36,6 +39,7 @@ struct Site {
     longest_prefix: usize,
     /// The prefixes below the top that need a password, in lower case.
     guarded: Vec<String>,
+    has_proxy: bool,
 }
 
 struct Route {
@@ -45,9 +49,22 @@ struct Route {
     action: Action,
 }
 
+enum Action {
+    Files(Directory),
+    Proxy(Proxy),
+    Store(Store),
+    Redirect(Redirect),
+}
+
 impl Handlers {
     pub fn new(files: Files) -> Self {
-        Self(Rc::new(Tools { files, auth: Auth::default(), scratch: Cell::default() }))
+        let auth = Auth::default();
+        Self(Rc::new(Tools {
+            stores: Stores::new(files.clone(), auth.clone()),
+            files,
+            auth,
+            scratch: Cell::default(),
+        }))
     }
 
     /// One for each of the plan's ports.
@@ -76,19 +93,25 @@ impl Handlers {
         self.0.scratch.set(scratch);
     }
 
-    fn guard(
+    /// `path` is `None` if it has not been cleaned yet, or cannot be.
+    #[inline]
+    fn enter(
         &self,
         lp: &mut Loop,
-        realm: &Realm,
         route: &Rc<Route>,
+        path: Option<CleanPath<'_>>,
         request: Request<'_>,
         response: Response,
     ) {
+        tracing::debug!(
+            "the route is {:?}",
+            String::from_utf8_lossy(if route.prefix.is_empty() { b"/" } else { &route.prefix })
+        );
+        let response = response.common_headers(route.headers.clone());
+        let Some(realm) = &route.realm else { return self.run(lp, route, path, request, response) };
         let (this, route) = (self.clone(), Rc::clone(route));
         self.0.auth.guard(lp, realm, request, response, move |lp, request, response| {
-            this.with_clean_path(lp, request.path(), response, |lp, path, response| {
-                this.run(lp, &route, path, request, response)
-            });
+            this.run(lp, &route, None, request, response)
         });
     }
 
@@ -97,26 +120,47 @@ impl Handlers {
         &self,
         lp: &mut Loop,
         route: &Route,
-        path: CleanPath<'_>,
+        path: Option<CleanPath<'_>>,
         request: Request<'_>,
         response: Response,
     ) {
-        let rest = path.strip_prefix(&route.prefix).expect("the route was chosen by this prefix");
-        match &route.action {
-            Action::Files(directory) => self.0.files.serve(lp, directory, rest, request, response),
-            Action::Redirect { target, temporary, cache_control } => {
-                // Clients repeat a POST as a GET after 301 and 302.
-                let status = match (matches!(*request.method(), Method::GET | Method::HEAD), temporary) {
-                    (true, false) => StatusCode::MOVED_PERMANENTLY,
-                    (true, true) => StatusCode::FOUND,
-                    (false, false) => StatusCode::PERMANENT_REDIRECT,
-                    (false, true) => StatusCode::TEMPORARY_REDIRECT,
-                };
-                let response = response.status(status).header("Cache-Control", cache_control);
-                response.header("Location", location(target, rest, request.query_string())).send(lp, ());
+        let rest =
+            path.map(|path| path.strip_prefix(&route.prefix).expect("the route was chosen by this prefix"));
+        match (&route.action, rest) {
+            (Action::Files(directory), Some(rest)) => {
+                self.0.files.serve(lp, directory, rest, request, response)
             }
+            (Action::Store(store), Some(rest)) => self.0.stores.serve(lp, store, rest, request, response),
+            (Action::Redirect(redirect), Some(rest)) => send_redirect(lp, redirect, rest, &request, response),
+            (Action::Proxy(proxy), _) => proxy.forward(lp, request, response),
+            (_, None) => self.clean_and_run(lp, route, request, response),
         }
     }
+
+    #[inline(never)]
+    fn clean_and_run(&self, lp: &mut Loop, route: &Route, request: Request<'_>, response: Response) {
+        self.with_clean_path(lp, request.path(), response, |lp, path, response| {
+            self.run(lp, route, Some(path), request, response)
+        });
+    }
+}
+
+fn send_redirect(
+    lp: &mut Loop,
+    redirect: &Redirect,
+    rest: CleanPath<'_>,
+    request: &Request<'_>,
+    response: Response,
+) {
+    // Clients repeat a POST as a GET after 301 and 302.
+    let status = match (matches!(*request.method(), Method::GET | Method::HEAD), redirect.temporary) {
+        (true, false) => StatusCode::MOVED_PERMANENTLY,
+        (true, true) => StatusCode::FOUND,
+        (false, false) => StatusCode::PERMANENT_REDIRECT,
+        (false, true) => StatusCode::TEMPORARY_REDIRECT,
+    };
+    let response = response.status(status).header("Cache-Control", &redirect.cache_control);
+    response.header("Location", location(&redirect.target, rest, request.query_string())).send(lp, ());
 }
 
 fn location(target: &str, rest: CleanPath<'_>, query: Option<&str>) -> String {
@@ -139,19 +183,18 @@ impl Router {
             return response.status(StatusCode::NO_CONTENT).send(lp, ());
         }
         let response = response.common_headers(site.headers.clone());
+        match site.has_proxy.then(|| site.proxy_for_unclear(request.path())) {
+            Some(Ok(Some(route))) => return self.handlers.enter(lp, route, None, request, response),
+            Some(Err(problem)) => return response.send_error(lp, StatusCode::BAD_REQUEST, problem),
+            _ => {}
+        }
         self.handlers.with_clean_path(lp, request.path(), response, |lp, path, response| {
-            let Some(route) = site.route(path.as_bytes()) else {
-                tracing::debug!("none of the site's routes is a prefix of {path}");
-                return response.send_status(lp, StatusCode::NOT_FOUND);
-            };
-            tracing::debug!(
-                "the route is {:?}",
-                String::from_utf8_lossy(if route.prefix.is_empty() { b"/" } else { &route.prefix })
-            );
-            let response = response.common_headers(route.headers.clone());
-            match &route.realm {
-                Some(realm) => self.handlers.guard(lp, realm, route, request, response),
-                None => self.handlers.run(lp, route, path, request, response),
+            match site.route(path.as_bytes()) {
+                Some(route) => self.handlers.enter(lp, route, Some(path), request, response),
+                None => {
+                    tracing::debug!("none of the site's routes is a prefix of {path}");
+                    response.send_status(lp, StatusCode::NOT_FOUND);
+                }
             }
         });
     }
@@ -161,12 +204,17 @@ impl Site {
     fn new(site: &plan::Site) -> Self {
         let shared = |headers: &Headers| headers.iter().next().map(|_| Rc::new(headers.clone()));
         let route = |route: &plan::Route| {
-            let (prefix, realm, action) =
-                (Box::<[u8]>::from(&route.prefix[..]), route.realm.clone(), route.action.clone());
+            let (prefix, realm) = (Box::<[u8]>::from(&route.prefix[..]), route.realm.clone());
+            let action = match &route.action {
+                plan::Action::Files(directory) => Action::Files(directory.clone()),
+                plan::Action::Proxy(options) => Action::Proxy(Proxy::new(options.clone())),
+                plan::Action::Store(store) => Action::Store(store.clone()),
+                plan::Action::Redirect(redirect) => Action::Redirect(redirect.clone()),
+            };
             (prefix.clone(), Rc::new(Route { prefix, headers: shared(&route.headers), realm, action }))
         };
         let mut below: HashMap<_, _> = site.routes.iter().map(route).collect();
-        let guarded = site.routes.iter().filter(|route| route.realm.is_some() && !route.prefix.is_empty());
+        let guarded = site.routes.iter().filter(|route| route.is_guarded && !route.prefix.is_empty());
         let guarded = guarded.map(|route| folded(&route.prefix)).collect();
         let longest_prefix = below.keys().map(|prefix| prefix.len()).max().unwrap_or(0);
         Self {
@@ -176,6 +224,20 @@ impl Site {
             below,
             longest_prefix,
             guarded,
+            has_proxy: site.routes.iter().any(|route| matches!(route.action, plan::Action::Proxy(_))),
+        }
+    }
+
+    /// An upstream gets a path as it came, and may read it otherwise than we do. So one that can be read in
+    /// several ways goes to a proxy only if it does in all of them. `None` if there is one way, or no proxy.
+    fn proxy_for_unclear(&self, raw: &str) -> Result<Option<&Rc<Route>>, String> {
+        let readings = CleanPath::readings(raw).map_err(|error| error.to_string())?;
+        let routes = || readings.iter().map(|reading| self.route(reading));
+        match routes().flatten().find(|route| matches!(route.action, Action::Proxy(_))) {
+            Some(proxy) if !routes().all(|route| route.is_some_and(|route| Rc::ptr_eq(route, proxy))) => {
+                Err("the path leads to different routes, depending on how it is read".into())
+            }
+            proxy => Ok(proxy),
         }
     }
 

@@ -54,6 +54,7 @@ impl Worker {
         limits.connections =
             limits.connections.min(crate::process::connection_room()).div_ceil(plan.workers.get());
         self.server.set_limits(limits);
+        self.server.set_client_limits(plan.client_limits.clone());
         self.server.set_trusted_proxies(plan.trusted_proxies.iter().copied());
         self.log.set_format(plan.access_log.as_ref().map(|(_, format)| *format));
         if plan.access_log.is_some() || plan.metrics.is_some() {

@@ -8,29 +8,16 @@ use md5::{Digest, Md5};
 use sha_crypt::{PasswordVerifier, ShaCrypt};
 use subtle::ConstantTimeEq;
 
-use crate::error::context;
-
-const MAX_FILE_BYTES: u64 = 16 << 20;
-
 /// Hashes, by user.
 pub(super) type Users = HashMap<String, String>;
 
-#[expect(clippy::disallowed_methods, reason = "runs off the loop")]
 pub(super) fn read(path: &Path) -> io::Result<Users> {
-    let read = || {
-        if std::fs::metadata(path)?.len() > MAX_FILE_BYTES {
-            return Err(io::Error::new(io::ErrorKind::FileTooLarge, "it is over 16 MiB"));
-        }
-        parse(&std::fs::read_to_string(path)?)
-    };
-    read().map_err(|error| context(error, format_args!("cannot use the password file {}", path.display())))
+    super::file::read(path, "password", parse)
 }
 
 fn parse(text: &str) -> io::Result<Users> {
     let mut users = Users::new();
-    let lines =
-        text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..);
-    for (line, number) in lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')) {
+    for (line, number) in super::file::lines(text) {
         let mut fields = line.split(':').map(str::trim);
         let (user, hash) = (fields.next().unwrap_or_default(), fields.next().unwrap_or_default());
         let problem = if Scheme::of(hash).is_none() {

@@ -36,6 +36,8 @@ pub struct Options {
     pub error_pages: HashMap<StatusCode, String>,
     /// The `Cache-Control` of files that are not `immutable`: `no-cache` by default.
     pub cache_control: String,
+    /// Serve names that start with a dot. A listing still leaves them out.
+    pub dot_names: bool,
 }
 
 impl Default for Options {
@@ -51,6 +53,7 @@ impl Default for Options {
             types: HashMap::new(),
             error_pages: HashMap::new(),
             cache_control: "no-cache".into(),
+            dot_names: false,
         }
     }
 }

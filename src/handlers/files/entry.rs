@@ -78,7 +78,11 @@ pub(super) struct Digest([u8; 20]);
 
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
-        Self(*blake3::hash(bytes).as_bytes().first_chunk().expect("a hash has 32 bytes"))
+        Self::new(blake3::hash(bytes))
+    }
+
+    pub fn new(hash: blake3::Hash) -> Self {
+        Self(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
     }
 
     pub fn tag(&self) -> Box<str> {

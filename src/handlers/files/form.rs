@@ -15,7 +15,7 @@ use crate::http::Headers;
 
 /// Larger files are neither held in memory, hashed nor compressed. It does not depend on the cache's
 /// size, so that replicas agree on their tags.
-const MAX_CACHED_BYTES: u64 = 8 << 20;
+pub(super) const MAX_CACHED_BYTES: u64 = 8 << 20;
 
 /// Smaller files gain less than the header costs.
 const MIN_COMPRESSED_BYTES: usize = 128;

@@ -28,6 +28,7 @@ mod locate;
 mod media;
 mod reply;
 mod spa;
+mod tagger;
 
 use std::cell::RefCell;
 use std::io;
@@ -45,6 +46,10 @@ use lanes::{Lanes, Work};
 use load::{Effort, Loaded, Order};
 use reply::Content;
 
+pub(super) use tagger::Tagger;
+
+use super::fail;
+use crate::error::{context, is_shortage};
 use crate::fs::Contents;
 use crate::http::{CleanPath, Handler, Method, Request, Response, SavedRequest, StatusCode};
 use crate::reactor::{Lane, Loop};
@@ -84,14 +89,9 @@ impl Files {
 
     /// A handler that serves `directory` at `/`.
     pub fn into_handler(self, directory: Directory) -> impl Handler {
-        let mut scratch = Vec::new();
-        move |lp: &mut Loop, request: Request<'_>, response: Response| {
-            let path = CleanPath::new(request.path(), &mut scratch);
-            match path {
-                Ok(path) => self.serve(lp, &directory, path, request, response),
-                Err(error) => response.send_error(lp, StatusCode::BAD_REQUEST, error),
-            }
-        }
+        super::with_clean_path(move |lp, path, request, response| {
+            self.serve(lp, &directory, path, request, response)
+        })
     }
 
     /// Answers a request for `path` below `directory`: the request's path, less any prefix of a route.
@@ -109,7 +109,7 @@ impl Files {
             call.response.header("Allow", "GET, HEAD").send_status(lp, StatusCode::METHOD_NOT_ALLOWED);
         } else if path.is_empty() {
             call.add_slash(lp);
-        } else if directory::has_hidden_name(path) {
+        } else if !call.root.options.dot_names && directory::has_hidden_name(path) {
             tracing::debug!("names that start with a dot are hidden");
             self.refuse(lp, StatusCode::NOT_FOUND, call);
         } else {
@@ -119,10 +119,8 @@ impl Files {
 
     #[inline]
     fn find(&self, lp: &mut Loop, role: Role, path: &[u8], call: Call<'_>) {
-        let encodings =
-            call.request.headers().filter(|(name, _)| name.eq_ignore_ascii_case("accept-encoding"));
         let accepted = if call.root.options.compress {
-            Accepted::parse(encodings.map(|field| field.1))
+            Accepted::parse(call.request.values("Accept-Encoding"))
         } else {
             Accepted::default()
         };
@@ -251,7 +249,13 @@ impl Files {
         let (Loaded { entry, source }, lane) = match loaded {
             Ok(loaded) => loaded,
             Err(error) => {
-                tracing::error!("cannot read {:?}: {error}", root.path.join(locate::relative(&key.path)));
+                let error = context(
+                    error,
+                    format_args!("cannot read {:?}", root.path.join(locate::relative(&key.path))),
+                );
+                if !is_shortage(&error) {
+                    tracing::error!("{error}");
+                }
                 return waiting
                     .into_iter()
                     .chain(latecomers)
@@ -288,18 +292,5 @@ impl Call<'_> {
         let query = &self.request.target()[self.request.path().len()..];
         let response = self.response.header("Location", format!("./{name}/{query}"));
         response.send_status(lp, StatusCode::MOVED_PERMANENTLY);
-    }
-}
-
-/// Answers for a failure of the server's own.
-fn fail(lp: &mut Loop, response: Response, error: &io::Error) {
-    let shortage = matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM));
-    match error.kind() {
-        io::ErrorKind::PermissionDenied => response.send_status(lp, StatusCode::FORBIDDEN),
-        io::ErrorKind::NotFound => response.send_status(lp, StatusCode::NOT_FOUND),
-        kind if shortage || kind == io::ErrorKind::ResourceBusy => {
-            response.header("Retry-After", "1").send_status(lp, StatusCode::SERVICE_UNAVAILABLE);
-        }
-        _ => response.send_status(lp, StatusCode::INTERNAL_SERVER_ERROR),
     }
 }

@@ -5,13 +5,13 @@ use std::io;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use super::connection::Connection;
+use super::connection::{Connection, Reached};
 use super::{ClientResponse, Message, Pool, Settings};
-use crate::error::{cancelled, context, duplicate, timed_out};
+use crate::error::{cancelled, context, timed_out};
 use crate::http::{Body, Headers, Method, StatusCode};
 use crate::net;
 use crate::reactor::{Loop, OpId, Stored, TimerId};
-use crate::stream::Reader;
+use crate::stream::{Reader, Writer};
 
 pub(super) struct Call {
     pool: Rc<Pool>,
@@ -49,8 +49,8 @@ impl Call {
         let call = Rc::new(Self {
             pool,
             message,
-            settings,
             started: settings.timeout.map(|_| Instant::now()),
+            settings,
             done,
             redirects,
             spent,
@@ -61,7 +61,7 @@ impl Call {
         let on_cancel = Rc::clone(&call);
         let id = lp.cancellable(move |lp| on_cancel.give_up(lp, cancelled()));
         call.id.set(Some(id));
-        call.check_time_in(lp, settings.idle_timeout);
+        call.check_time_in(lp, call.settings.idle_timeout);
         call.attempt(lp, true);
         id
     }
@@ -72,12 +72,12 @@ impl Call {
             drop(message);
             return self.exchange(lp, &connection);
         }
-        let (this, secure) = (Rc::clone(self), message.url.secure);
+        let (this, secure) = (Rc::clone(self), message.url.is_secure());
         let connected = move |lp: &mut Loop, stream| this.connected(lp, stream, secure);
         self.stage.replace(Stage::Connecting(net::connect(
             lp,
             &message.url.endpoint(),
-            self.settings.idle_timeout,
+            self.settings.connect_timeout.unwrap_or(self.settings.idle_timeout),
             connected,
         )));
     }
@@ -96,10 +96,10 @@ impl Call {
                 )));
             }
             Ok(stream) => {
-                let connection = Connection::open(lp, stream);
+                let connection = Connection::open(lp, stream, self.message.borrow().url.is_named());
                 self.exchange(lp, &connection);
             }
-            Err(error) => self.fail(lp, error),
+            Err(error) => self.fail_over(lp, error),
         }
     }
 
@@ -124,7 +124,9 @@ impl Call {
         let this = Rc::clone(self);
         self.timer.set(Some(lp.set_timeout(left.min(idle), move |lp| {
             let Settings { timeout, idle_timeout, .. } = this.settings;
-            let quiet = this.connection().map_or(Duration::ZERO, |connection| connection.silence(lp));
+            let quiet = this
+                .connection()
+                .map_or(Duration::ZERO, |connection| connection.silence(lp, this.settings.streams_may_pause));
             match timeout
                 .filter(|_| this.time_left() == Some(Duration::ZERO))
                 .or((quiet >= idle_timeout).then_some(idle_timeout))
@@ -146,9 +148,7 @@ impl Call {
     fn give_up(&self, lp: &mut Loop, error: io::Error) {
         match self.stage.replace(Stage::Over) {
             Stage::Connecting(connecting) => _ = lp.cancel(connecting),
-            Stage::Exchanging(connection) => {
-                _ = connection.upgrade().map(|it| it.interrupt(lp, duplicate(&error)))
-            }
+            Stage::Exchanging(connection) => _ = connection.upgrade().map(|it| it.interrupt(lp, &error)),
             Stage::Over => {}
         }
         self.fail(lp, error);
@@ -157,9 +157,25 @@ impl Call {
     fn fail(&self, lp: &mut Loop, error: io::Error) {
         self.end(lp);
         if let Some(done) = self.done.take() {
-            let message = self.message.borrow();
-            done.call_soon(lp, Err(context(error, format_args!("{} {}", message.method, message.url.text))));
+            done.call_soon(lp, Err(self.explain(error)));
         }
+    }
+
+    /// For a request that can be sent again without harm.
+    fn fail_over(self: &Rc<Self>, lp: &mut Loop, error: io::Error) {
+        let Some(origin) = self.settings.failover.as_ref().and_then(|failover| failover.next(lp, &error))
+        else {
+            return self.fail(lp, error);
+        };
+        let url = origin.with_target(self.message.borrow().url.target());
+        self.message.borrow_mut().url = url;
+        self.attempt(lp, true);
+    }
+
+    /// Names the request, less its query, which may be a secret.
+    pub fn explain(&self, error: io::Error) -> io::Error {
+        let Message { method, url, .. } = &*self.message.borrow();
+        context(error, format_args!("{method} {}", url.text.split('?').next().unwrap_or_default()))
     }
 
     pub fn end(&self, lp: &mut Loop) {
@@ -173,13 +189,16 @@ impl Call {
         self.pool.put(lp, self.message.borrow().url.origin(), connection);
     }
 
-    /// The connection failed. `stale` if it was a kept one and gave no byte, so the server may just have
-    /// closed it: then a request that is safe to repeat is sent again.
-    pub fn broke(self: &Rc<Self>, lp: &mut Loop, error: io::Error, stale: bool) {
-        if stale && !self.spent.get() && self.message.borrow().method.is_idempotent() {
-            self.attempt(lp, false);
-        } else {
-            self.fail(lp, error);
+    /// The connection failed. A request is sent again only if no byte of an answer came, and the server
+    /// either cannot have seen it or may see it twice.
+    pub fn broke(self: &Rc<Self>, lp: &mut Loop, error: io::Error, reached: Reached) {
+        let harmless = reached == Reached::Handshake || self.message.borrow().method.is_idempotent();
+        match reached {
+            _ if !harmless || self.spent.get() => self.fail(lp, error),
+            Reached::Answer => self.fail(lp, error),
+            // The server may just have closed it for being idle.
+            Reached::KeptConnection => self.attempt(lp, false),
+            Reached::Handshake | Reached::NewConnection => self.fail_over(lp, error),
         }
     }
 
@@ -206,7 +225,7 @@ impl Call {
                 return self
                     .fail(lp, io::Error::other(format!("more than {} redirects", self.settings.redirects)));
             }
-            Ok(url) if !url.secure && self.message.borrow().url.secure => {
+            Ok(url) if !url.is_secure() && self.message.borrow().url.is_secure() => {
                 return self.fail(
                     lp,
                     io::Error::other(format!("refused a redirect to {}, which has no TLS", url.text)),
@@ -233,10 +252,17 @@ impl Call {
         self.attempt(lp, true);
     }
 
-    pub fn deliver(&self, lp: &mut Loop, status: StatusCode, headers: Headers, body: Reader) {
+    pub fn deliver(
+        &self,
+        lp: &mut Loop,
+        status: StatusCode,
+        headers: Headers,
+        body: Reader,
+        tunnel: Option<Writer>,
+    ) {
         let url = Rc::clone(&self.message.borrow().url.text);
         if let Some(done) = self.done.take() {
-            done.call_soon(lp, Ok(ClientResponse { status, headers, body, url }));
+            done.call_soon(lp, Ok(ClientResponse { status, headers, body, tunnel, url }));
         }
     }
 }

@@ -5,64 +5,50 @@ use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use super::exchange::{Exchange, Reading};
 use super::{Call, Message};
 use crate::buf::Input;
 use crate::error::duplicate;
 use crate::http::outflow::Outflow;
-use crate::http::{Body, Headers, Method, StatusCode};
+use crate::http::{Body, Method, StatusCode};
 use crate::net::{Link, Protocol, Stream};
-use crate::proto::h1::{self, Decoder, Framing, HeadLimits, ResponseHead, Scan, Scanner, write};
+use crate::proto::h1::{Framing, write};
 use crate::proto::headers::write_field;
 use crate::reactor::Loop;
-use crate::stream::{self, Feed, Pulled};
+use crate::stream::Pulled;
 
-const LIMITS: HeadLimits = HeadLimits { line_bytes: 16 << 10, head_bytes: 256 << 10, fields: 1024 };
-
-/// Interim responses before the final one.
-const MAX_INTERIM: u8 = 32;
+/// For how long a connection to a host name takes requests, before the name is looked up again.
+const NAME_LIFETIME: Duration = Duration::from_secs(10);
+/// For a `100 Continue`, which not every server sends.
+const INVITATION_TIME: Duration = Duration::from_secs(1);
 
 pub(super) struct Connection {
     link: Rc<Link>,
     exchange: RefCell<Option<Exchange>>,
     reused: Cell<bool>,
+    expires: Option<Instant>,
     last_progress: Cell<Instant>,
 }
 
-struct Exchange {
-    call: Rc<Call>,
-    head_only: bool,
-    /// What is still to be sent of the request's body.
-    outflow: Option<Box<Outflow>>,
-    heard: bool,
-    interim: u8,
-    reading: Reading,
-}
-
-enum Reading {
-    /// With the part of the head that came earlier.
-    Head(Scanner, Vec<u8>),
-    Body {
-        decoder: Decoder,
-        feed: Feed,
-        until_close: bool,
-        persists: bool,
-    },
-    /// The body of a redirect is not waited for.
-    Redirected {
-        status: StatusCode,
-        location: Vec<u8>,
-        reusable: bool,
-    },
+/// How far a request that failed had come.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reached {
+    Handshake,
+    NewConnection,
+    KeptConnection,
+    Answer,
 }
 
 impl Connection {
-    pub fn open(lp: &mut Loop, stream: Stream) -> Rc<Self> {
-        let (link, last_progress) = (stream.into_link(), Cell::new(lp.now()));
-        let this =
-            Rc::new(Self { link, exchange: RefCell::new(None), reused: Cell::new(false), last_progress });
+    pub fn open(lp: &mut Loop, stream: Stream, is_named: bool) -> Rc<Self> {
+        let (link, last_progress, (exchange, reused)) =
+            (stream.into_link(), lp.now().into(), Default::default());
+        let expires = is_named.then(|| lp.now() + NAME_LIFETIME);
+        let this = Rc::new(Self { link, exchange, reused, expires, last_progress });
         this.link.attach(lp, &this);
         // The call's timer keeps the loop alive, so that an idle connection does not.
-        this.link.run_in_background();
+        this.link.set_in_background(lp, true);
+        this.link.probe_when_quiet();
         this
     }
 
@@ -100,33 +86,51 @@ impl Connection {
             body => Some(Outflow::new(body.into_reader(), framing)),
         };
         drop(output);
-        let (head_only, reading) =
-            (message.method == Method::HEAD, Reading::Head(Scanner::default(), Vec::new()));
-        self.exchange.replace(Some(Exchange { call, head_only, outflow, heard: false, interim: 0, reading }));
+        let mut exchange = Exchange::new(call, message, outflow);
+        if exchange.outflow.is_some() && message.headers.get("Expect").is_some() {
+            let this = Rc::downgrade(self);
+            let go_ahead = move |lp: &mut Loop| _ = this.upgrade().map(|this| this.send_uninvited(lp));
+            exchange.invitation = Some(lp.set_timeout(INVITATION_TIME, go_ahead));
+        }
+        self.exchange.replace(Some(exchange));
+        self.settle(lp);
+    }
+
+    fn send_uninvited(self: Rc<Self>, lp: &mut Loop) {
+        self.exchange.borrow_mut().as_mut().map(|exchange| exchange.stop_waiting(lp));
         self.settle(lp);
     }
 
     /// For how long the server has kept us waiting. Time spent waiting for our own side does not count.
-    pub fn silence(&self, lp: &Loop) -> Duration {
-        let ours = self.exchange.borrow().as_ref().is_some_and(|exchange| {
-            (exchange.outflow.is_some() && self.link.is_drained())
-                || matches!(&exchange.reading, Reading::Body { feed, .. } if feed.is_full())
+    pub fn silence(&self, lp: &Loop, streams_may_pause: bool) -> Duration {
+        let excused = self.exchange.borrow().as_ref().is_some_and(|exchange| match &exchange.reading {
+            _ if exchange.outflow.is_some() && self.link.is_drained() => true,
+            Reading::Body { feed, decoder, .. } => {
+                feed.is_full()
+                    || (streams_may_pause && decoder.framing().length().is_none() && !decoder.is_done())
+            }
+            _ => false,
         });
-        if ours { Duration::ZERO } else { lp.now() - self.last_progress.get() }
+        if excused { Duration::ZERO } else { lp.now() - self.last_progress.get() }
     }
 
     fn settle(self: &Rc<Self>, lp: &mut Loop) {
         self.last_progress.set(lp.now());
         let mut slot = self.exchange.borrow_mut();
         let Some(exchange) = &mut *slot else { return };
-        if let Some(outflow) = &mut exchange.outflow {
+        if let Some(outflow) = exchange.outflow.as_mut().filter(|_| exchange.invitation.is_none()) {
             outflow.pull(lp, &self.link, Rc::downgrade(self), Self::pulled);
         }
         self.link.flush(lp);
+        let is_sending = exchange.outflow.is_some() || self.link.backlog() > 0;
         let ending = match &exchange.reading {
             Reading::Head(..) => None,
+            Reading::Switched(..) => Some(false),
             Reading::Redirected { reusable, .. } => Some(*reusable),
-            Reading::Body { decoder, persists, .. } if decoder.is_done() => Some(*persists),
+            // A server that has answered early, but with success, still expects the rest.
+            Reading::Body { decoder, persists, is_success, .. } if decoder.is_done() => {
+                Some(*persists).filter(|_| !(is_sending && *persists && *is_success))
+            }
             Reading::Body { feed, .. } => feed.is_abandoned().then_some(false),
         };
         if let Some((reusable, exchange)) = ending.and_then(|reusable| Some((reusable, slot.take()?))) {
@@ -142,22 +146,29 @@ impl Connection {
         }
     }
 
-    fn finish(self: &Rc<Self>, lp: &mut Loop, exchange: Exchange, reusable: bool) {
-        if reusable && exchange.outflow.is_none() && self.link.backlog() == 0 {
+    fn finish(self: &Rc<Self>, lp: &mut Loop, mut exchange: Exchange, reusable: bool) {
+        exchange.stop_waiting(lp);
+        let Exchange { call, outflow, reading, .. } = exchange;
+        if let Reading::Switched(headers, early) = reading {
+            self.link.set_in_background(lp, false);
+            let (body, tunnel) = Stream::take_over(lp, Rc::clone(&self.link), early.into());
+            call.deliver(lp, StatusCode::SWITCHING_PROTOCOLS, headers, body, Some(tunnel));
+            return call.end(lp);
+        }
+        let is_fresh = self.expires.is_none_or(|expires| lp.now() < expires);
+        if reusable && is_fresh && outflow.is_none() && self.link.backlog() == 0 {
             self.reused.set(true);
             self.link.resume(lp);
-            exchange.call.release(lp, self);
+            call.release(lp, self);
         } else {
             self.close(lp);
         }
-        match exchange.reading {
-            Reading::Redirected { status, location, .. } => {
-                return exchange.call.redirect(lp, status, &location);
-            }
+        match reading {
+            Reading::Redirected { status, location, .. } => return call.redirect(lp, status, &location),
             Reading::Body { feed, .. } => feed.end(Ok(())),
-            Reading::Head(..) => {}
+            _ => {}
         }
-        exchange.call.end(lp);
+        call.end(lp);
     }
 
     fn pulled(self: Rc<Self>, lp: &mut Loop, pulled: Pulled) {
@@ -175,86 +186,20 @@ impl Connection {
     }
 
     /// Ends the connection, and tells the reader of the body why.
-    pub fn interrupt(&self, lp: &mut Loop, error: io::Error) -> Option<(Rc<Call>, bool)> {
+    pub fn interrupt(&self, lp: &mut Loop, error: &io::Error) -> Option<(Rc<Call>, Reached)> {
         self.close(lp);
-        let Exchange { call, heard, reading, .. } = self.exchange.take()?;
-        if let Reading::Body { feed, .. } = reading {
-            feed.end(Err(error));
+        let mut exchange = self.exchange.take()?;
+        exchange.stop_waiting(lp);
+        if let Reading::Body { feed, .. } = exchange.reading {
+            feed.end(Err(exchange.call.explain(duplicate(error))));
         }
-        Some((call, heard))
-    }
-}
-
-impl Exchange {
-    fn read(&mut self, lp: &mut Loop, input: Input<'_>) -> Result<(), h1::Error> {
-        self.heard = true;
-        let mut joined = Vec::new();
-        if let Reading::Head(_, earlier) = &mut self.reading
-            && !earlier.is_empty()
-        {
-            joined = std::mem::take(earlier);
-            joined.extend_from_slice(input.bytes);
-        }
-        let input = if joined.is_empty() { input } else { Input::borrowed(&joined) };
-        let mut rest = input.bytes;
-        while !rest.is_empty() {
-            match &mut self.reading {
-                Reading::Head(scanner, earlier) => match scanner.scan(rest, &LIMITS)? {
-                    Scan::Partial => {
-                        *earlier = if rest.len() == joined.len() { joined } else { rest.to_vec() };
-                        break;
-                    }
-                    Scan::EmptyLine => rest = &rest[2..],
-                    Scan::Head { length, first_line, fields } => {
-                        let head;
-                        (head, rest) = rest.split_at(length);
-                        h1::with_room(fields, |room| {
-                            self.take_head(lp, ResponseHead::parse(head, first_line, room)?)
-                        })?;
-                    }
-                },
-                Reading::Body { decoder, feed, .. } if !decoder.is_done() => {
-                    let data = decoder.decode(&mut rest)?;
-                    feed.push(input.keep(data));
-                }
-                // Nothing was asked for that these bytes could answer.
-                Reading::Body { persists: reusable, .. } | Reading::Redirected { reusable, .. } => {
-                    *reusable = false;
-                    break;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn take_head(&mut self, lp: &mut Loop, head: ResponseHead<'_>) -> Result<(), h1::Error> {
-        let ResponseHead { status, fields, framing, persists } = head;
-        if status.is_informational() {
-            self.interim += 1;
-            let expected = status != StatusCode::SWITCHING_PROTOCOLS && self.interim <= MAX_INTERIM;
-            return if expected {
-                Ok(())
-            } else {
-                Err(h1::Error::Malformed("an interim response was not expected"))
-            };
-        }
-        let framing = if self.head_only || !h1::allows_body(status) { Framing::Length(0) } else { framing };
-        let headers = Headers::from_parsed(fields);
-        self.reading = match self.call.location(status, &headers) {
-            Some(location) => Reading::Redirected {
-                status,
-                location: location.into(),
-                reusable: persists && framing == Framing::Length(0),
-            },
-            None => {
-                let (feed, body) = stream::feed(framing.length());
-                self.call.deliver(lp, status, headers, body);
-                let (decoder, until_close) =
-                    (Decoder::new(framing, u64::MAX)?, framing == Framing::UntilClose);
-                Reading::Body { decoder, feed, until_close, persists }
-            }
+        let reached = match (exchange.heard, self.reused.get()) {
+            (true, _) => Reached::Answer,
+            (false, true) => Reached::KeptConnection,
+            (false, false) if self.link.is_handshaking() => Reached::Handshake,
+            (false, false) => Reached::NewConnection,
         };
-        Ok(())
+        Some((exchange.call, reached))
     }
 }
 
@@ -272,7 +217,7 @@ impl Protocol for Connection {
 
     fn ended(self: Rc<Self>, lp: &mut Loop) {
         let complete = self.exchange.borrow_mut().take_if(|exchange| {
-            matches!(exchange.reading, Reading::Body { until_close: true, .. })
+            matches!(&exchange.reading, Reading::Body { decoder, .. } if decoder.framing() == Framing::UntilClose)
                 && self.link.confirm_end().is_ok()
         });
         match complete {
@@ -289,8 +234,8 @@ impl Protocol for Connection {
     }
 
     fn failed(self: Rc<Self>, lp: &mut Loop, error: io::Error) {
-        if let Some((call, heard)) = self.interrupt(lp, duplicate(&error)) {
-            call.broke(lp, error, self.reused.get() && !heard);
+        if let Some((call, reached)) = self.interrupt(lp, &error) {
+            call.broke(lp, error, reached);
         }
     }
 }

@@ -5,6 +5,7 @@
 
 mod call;
 mod connection;
+mod exchange;
 mod pool;
 mod url;
 
@@ -17,19 +18,22 @@ use call::Call;
 use pool::Pool;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub use url::Origin;
 use url::Url;
 
 use super::{Body, Headers, Method, StatusCode, decode};
 use crate::error::context;
+use crate::proto::{h1, is_field_text};
 use crate::reactor::{Callback, Loop, OpId, Stored};
-use crate::stream::Reader;
+use crate::stream::{Reader, Writer};
 
 /// What the `fetch` methods read at most, unless [`ClientRequest::max_body`] says otherwise.
 const DEFAULT_MAX_BODY_BYTES: usize = 64 << 20;
 
 /// Makes HTTP/1.1 requests, and keeps their connections for the next. Clones share those.
 ///
-/// An idle connection is closed after 4 s, and does not keep the loop alive.
+/// An idle connection is closed after 4 s, and does not keep the loop alive. One to a host name takes
+/// new requests for 10 s, so that a change of the name's address is followed.
 #[derive(Clone, Default)]
 pub struct Client {
     pool: Rc<Pool>,
@@ -48,13 +52,38 @@ impl Client {
 
     /// Begins a request to an `http://` or `https://` URL. A mistake in it is reported when it is sent.
     pub fn request(&self, method: Method, url: impl AsRef<str>) -> ClientRequest {
-        let message = Url::parse(url.as_ref()).map(|url| Message {
+        self.begin(method, Url::parse(url.as_ref()), 10)
+    }
+
+    /// Begins a request whose `target`, a path and a query, is sent exactly as it is given. It follows no
+    /// redirects.
+    pub fn request_to(&self, origin: &Origin, method: Method, target: &str) -> ClientRequest {
+        let checked = match h1::checked_target(target.as_bytes()) {
+            Ok(target) if target.starts_with('/') => Ok(origin.with_target(target)),
+            _ => Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                format!("{target:?} is not a path and a query"),
+            )),
+        };
+        self.begin(method, checked, 0)
+    }
+
+    fn begin(&self, method: Method, url: io::Result<Url>, redirects: u32) -> ClientRequest {
+        let message = url.map(|url| Message {
             method,
             url,
             headers: Headers::new(),
             body: Body::Empty,
+            upgrades: false,
         });
-        let settings = Settings { timeout: None, idle_timeout: Duration::from_secs(60), redirects: 10 };
+        let settings = Settings {
+            timeout: None,
+            connect_timeout: None,
+            idle_timeout: Duration::from_secs(60),
+            streams_may_pause: false,
+            redirects,
+            failover: None,
+        };
         ClientRequest { pool: Rc::clone(&self.pool), message, settings, max_body: DEFAULT_MAX_BODY_BYTES }
     }
 
@@ -79,13 +108,22 @@ struct Message {
     url: Url,
     headers: Headers,
     body: Body,
+    upgrades: bool,
 }
 
-#[derive(Clone, Copy)]
 struct Settings {
     timeout: Option<Duration>,
+    connect_timeout: Option<Duration>,
     idle_timeout: Duration,
+    streams_may_pause: bool,
     redirects: u32,
+    failover: Option<Rc<dyn Failover>>,
+}
+
+/// Knows other servers that could take a request.
+pub(crate) trait Failover {
+    /// The request has failed with `error`, and can be sent again without harm.
+    fn next(&self, lp: &Loop, error: &io::Error) -> Option<&Origin>;
 }
 
 /// A request that is being put together.
@@ -113,7 +151,40 @@ impl ClientRequest {
         })
     }
 
-    /// Sets the body. One that is a stream cannot be sent twice, so it is not retried or redirected.
+    /// Takes `headers` in place of those that were added.
+    #[cfg(feature = "handlers")]
+    pub(crate) fn with_headers(mut self, headers: Headers) -> Self {
+        if let Ok(message) = &mut self.message {
+            message.headers = headers;
+        }
+        self
+    }
+
+    #[cfg(feature = "handlers")]
+    pub(crate) fn failover(mut self, failover: Rc<dyn Failover>) -> Self {
+        self.settings.failover = Some(failover);
+        self
+    }
+
+    /// Offers to switch to another protocol, such as `websocket`. If the server agrees, the response has a
+    /// [`tunnel`](ClientResponse::tunnel).
+    pub fn upgrade(self, protocols: &str) -> Self {
+        self.change(|message| {
+            if !protocols.bytes().all(is_field_text) {
+                return Err(io::Error::new(
+                    io::ErrorKind::InvalidInput,
+                    "a protocol's name has a control character",
+                ));
+            }
+            message.headers.push("Connection", "Upgrade");
+            message.headers.push("Upgrade", protocols);
+            message.upgrades = true;
+            Ok(())
+        })
+    }
+
+    /// Sets the body. With the header `Expect: 100-continue`, a stream is not read until the server has
+    /// asked for it or a second has passed. One that is a stream cannot be sent twice, so it is not retried or redirected.
     pub fn body(mut self, body: impl Into<Body>) -> Self {
         if let Ok(message) = &mut self.message {
             message.body = body.into();
@@ -138,6 +209,18 @@ impl ClientRequest {
     /// Limits how long the server may keep us waiting without any progress: 60 s by default.
     pub fn idle_timeout(mut self, timeout: Duration) -> Self {
         self.settings.idle_timeout = timeout;
+        self
+    }
+
+    /// Limits the making of a connection, which is otherwise held to the [`idle_timeout`](Self::idle_timeout).
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.connect_timeout = Some(timeout);
+        self
+    }
+
+    /// Lets a response's body of no announced length, such as a stream of events, be quiet for any time.
+    pub fn streams_may_pause(mut self) -> Self {
+        self.settings.streams_may_pause = true;
         self
     }
 
@@ -227,6 +310,8 @@ pub struct ClientResponse {
     pub headers: Headers,
     /// The body. One that is cut short ends in an error.
     pub body: Reader,
+    /// After a 101, the way to the server. What it sends is the `body`.
+    pub tunnel: Option<Writer>,
     /// Where the response came from, after any redirects.
     pub url: Rc<str>,
 }

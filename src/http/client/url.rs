@@ -1,8 +1,9 @@
 //! The URLs that the client can reach.
 
 use std::borrow::Cow;
-use std::io;
 use std::rc::Rc;
+use std::str::FromStr;
+use std::{fmt, io};
 
 use fluent_uri::{Uri, UriRef};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
@@ -17,10 +18,66 @@ pub(super) struct Url {
     pub text: Rc<str>,
     path_start: usize,
     has_port: bool,
-    pub secure: bool,
+    scheme: Scheme,
 }
 
-fn invalid(url: &str, cause: impl std::fmt::Display) -> io::Error {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Scheme {
+    Http,
+    Https,
+    Unix,
+}
+
+/// A server to send requests to: `http://host:port`, `https://host:port` or `unix:/path`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    text: Box<str>,
+    has_port: bool,
+    scheme: Scheme,
+}
+
+impl FromStr for Origin {
+    type Err = io::Error;
+
+    fn from_str(text: &str) -> io::Result<Self> {
+        if let Some(path) = text.strip_prefix("unix:") {
+            socket2::SockAddr::unix(path)
+                .ok()
+                .filter(|_| !path.is_empty())
+                .ok_or_else(|| invalid(text, "a socket's path has 1 to 107 bytes"))?;
+            return Ok(Self { text: text.into(), has_port: false, scheme: Scheme::Unix });
+        }
+        match Url::parse(text)? {
+            url if url.target() == "/" => Ok(url.to_origin()),
+            _ => Err(invalid(text, "it has a path or a query, where only a server is wanted")),
+        }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.text)
+    }
+}
+
+impl Origin {
+    /// Whether it speaks TLS.
+    pub fn is_secure(&self) -> bool {
+        self.scheme == Scheme::Https
+    }
+
+    pub(super) fn with_target(&self, target: &str) -> Url {
+        let Self { text, has_port, scheme } = self;
+        Url {
+            text: [text, target].concat().into(),
+            path_start: text.len(),
+            has_port: *has_port,
+            scheme: *scheme,
+        }
+    }
+}
+
+fn invalid(url: &str, cause: impl fmt::Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, format!("cannot request {url:?}: {cause}"))
 }
 
@@ -58,7 +115,26 @@ impl Url {
             if part.is_empty() { Some(rest) } else { rest.strip_prefix(part) }
         });
         let text = if rest.is_some_and(str::is_empty) { (*escaped).into() } else { parts.concat().into() };
-        Ok(Self { text, path_start: scheme.len() + authority.len(), has_port, secure: scheme == "https://" })
+        let path_start = scheme.len() + authority.len();
+        Ok(Self {
+            text,
+            path_start,
+            has_port,
+            scheme: if scheme == "https://" { Scheme::Https } else { Scheme::Http },
+        })
+    }
+
+    fn to_origin(&self) -> Origin {
+        Origin { text: self.origin().into(), has_port: self.has_port, scheme: self.scheme }
+    }
+
+    pub fn is_secure(&self) -> bool {
+        self.scheme == Scheme::Https
+    }
+
+    /// Whether its host is a name, which may come to mean another address.
+    pub fn is_named(&self) -> bool {
+        self.scheme != Scheme::Unix && self.endpoint().parse::<std::net::SocketAddr>().is_err()
     }
 
     /// Where a `Location` leads from here.
@@ -70,7 +146,11 @@ impl Url {
     }
 
     pub fn authority(&self) -> &str {
-        &self.origin()[if self.secure { "https://".len() } else { "http://".len() }..]
+        match self.scheme {
+            Scheme::Http => &self.origin()["http://".len()..],
+            Scheme::Https => &self.origin()["https://".len()..],
+            Scheme::Unix => "localhost",
+        }
     }
 
     /// The scheme and the authority: what a connection can be shared by.
@@ -87,12 +167,13 @@ impl Url {
         &self.text[self.path_start..]
     }
 
-    /// The host and the port to connect to.
+    /// What to give to [`connect`](crate::net::connect).
     pub fn endpoint(&self) -> Cow<'_, str> {
-        if self.has_port {
-            self.authority().into()
-        } else {
-            format!("{}:{}", self.authority(), if self.secure { 443 } else { 80 }).into()
+        match self.scheme {
+            Scheme::Unix => self.origin().into(),
+            _ if self.has_port => self.authority().into(),
+            Scheme::Http => format!("{}:80", self.authority()).into(),
+            Scheme::Https => format!("{}:443", self.authority()).into(),
         }
     }
 }

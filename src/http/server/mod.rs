@@ -3,6 +3,7 @@
 //! Handlers never see a protocol. They get a [`Request`] and answer through a [`Response`], behind
 //! which stands the connection as an [`Exchange`](response::Exchange).
 
+mod clients;
 mod forwarded;
 mod h1;
 mod h2;
@@ -18,6 +19,7 @@ use std::panic::Location;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
+pub use clients::{ClientLimits, Rate};
 use forwarded::Trusted;
 pub use limits::Limits;
 pub use record::Record;
@@ -68,6 +70,7 @@ pub fn create_server(handler: impl Handler) -> Server {
         on_closed: RefCell::default(),
         crowded: Cell::new(false),
         trusted: RefCell::default(),
+        client_limits: RefCell::new(None),
         observer: RefCell::new(None),
         spare_trace: Cell::new(None),
         spare_fields: Cell::default(),
@@ -97,6 +100,7 @@ struct Shared {
     /// The connection limit has been reported.
     crowded: Cell<bool>,
     trusted: RefCell<Trusted>,
+    client_limits: RefCell<Option<ClientLimits>>,
     observer: RefCell<Option<Observer>>,
     spare_trace: Cell<Option<Box<Trace>>>,
     spare_fields: Cell<Fields>,
@@ -158,6 +162,11 @@ impl Server {
     /// Names the proxies that may say who their client is. There are none by default.
     pub fn set_trusted_proxies(&self, networks: impl IntoIterator<Item = ipnet::IpNet>) {
         self.0.trusted.replace(Trusted(networks.into_iter().collect()));
+    }
+
+    /// Limits what each client may do, which nothing does by default.
+    pub fn set_client_limits(&self, limits: Option<ClientLimits>) {
+        self.0.client_limits.replace(limits);
     }
 
     /// Calls `observer` at the end of each exchange, also one that was refused or cut short. It may be
@@ -240,6 +249,10 @@ impl Endpoint {
                 );
             }
             link.expect_proxy_header();
+        }
+        if let Some(limits) = &*self.server.client_limits.borrow() {
+            // If it gets no seat, its first request tries again.
+            limits.seat(&link, &self.server.trusted.borrow());
         }
         if self.server.make_room(lp) {
             h1::Connection::open(lp, Rc::clone(self), link);
@@ -338,6 +351,11 @@ impl Shared {
     #[inline]
     fn handle(&self, lp: &mut Loop, request: Request<'_>, response: Response) {
         self.requests.update(|count| count + 1);
+        let refusal = self.client_limits.borrow().as_ref().and_then(|limits| limits.judge(lp, &request));
+        if let Some(refusal) = refusal {
+            drop(request);
+            return refusal.send(lp, response);
+        }
         lp.blame(self.site);
         lp.shield(|lp| self.handler.borrow_mut()(lp, request, response));
     }

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use super::Endpoint;
 use crate::http::{Headers, Part, decode};
 use crate::net::{Address, Link};
+use crate::proto::list;
 use crate::reactor::{Callback, Loop};
 use crate::stream::Reader;
 
@@ -89,6 +90,26 @@ impl<'a> Request<'a> {
     /// when the body is first read. A body that nobody reads is skipped, or ends the connection.
     pub fn body(&self) -> Reader {
         self.body.take().unwrap_or_else(|| Bytes::new().into())
+    }
+
+    #[cfg(feature = "handlers")]
+    pub(crate) fn take_body(&self) -> Option<Reader> {
+        self.body.take()
+    }
+
+    /// The protocols that the client would switch to, such as `websocket`, if it has asked in due form.
+    pub fn upgrade(&self) -> Option<&'a str> {
+        let offer = self.header("Upgrade").filter(|_| self.version == Version::HTTP_11)?;
+        self.values("Connection")
+            .flat_map(list)
+            .any(|option| option.eq_ignore_ascii_case(b"upgrade"))
+            .then_some(offer)
+    }
+
+    /// The value of each field of that name.
+    #[inline]
+    pub(crate) fn values(&self, name: &'a str) -> impl DoubleEndedIterator<Item = &'a [u8]> + use<'a> {
+        self.fields.iter().filter(move |field| field.name.eq_ignore_ascii_case(name)).map(|field| field.value)
     }
 
     /// The query as a value: a struct, a map, or a `Vec` of pairs.
@@ -172,12 +193,16 @@ impl<'a> Request<'a> {
     /// The client's address: the peer's, or what a [trusted proxy](super::Server::set_trusted_proxies)
     /// says in `X-Forwarded-For`.
     pub fn client_ip(&self) -> Option<std::net::IpAddr> {
-        let forwarded = self.fields.iter().filter(|field| field.name.eq_ignore_ascii_case("x-forwarded-for"));
         self.endpoint
             .server
             .trusted
             .borrow()
-            .client(self.peer_address().ok()?.ip(), forwarded.map(|field| field.value))
+            .client(self.peer_address().ok()?.ip(), self.values("X-Forwarded-For"))
+    }
+
+    /// Whether the peer is a [trusted proxy](super::Server::set_trusted_proxies).
+    pub fn is_from_trusted_proxy(&self) -> bool {
+        self.peer_address().is_ok_and(|peer| self.endpoint.server.trusted.borrow().includes(peer.ip()))
     }
 
     /// Copies the request, to go on with it in a later callback.

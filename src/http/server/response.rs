@@ -7,13 +7,24 @@ use std::rc::{Rc, Weak};
 use http::StatusCode;
 
 use crate::http::{Body, Headers};
-use crate::reactor::{Loop, later};
-use crate::stream::{self, Writer};
+use crate::reactor::{Loop, OpId, later};
+use crate::stream::{self, Reader, Writer};
 
 /// A connection, as far as a response needs it.
 pub(super) trait Exchange {
     /// Whether request `id` is still to be answered.
     fn awaits(&self, id: u32) -> bool;
+
+    /// Cancels `work` if the client of request `id` leaves, or is given up.
+    fn bind(self: Rc<Self>, lp: &mut Loop, id: u32, work: OpId);
+
+    /// Has the connection end after its current answer, if it carries one request at a time.
+    fn make_last(&self) {}
+
+    /// Takes all further input for the client's half of a tunnel. `None` if that cannot be.
+    fn open_tunnel(&self, _id: u32) -> Option<Reader> {
+        None
+    }
 
     /// Does nothing if request `id` has been answered or given up. Never calls the handler.
     fn respond(self: Rc<Self>, lp: &mut Loop, id: u32, head: &Head<'_>, body: Body);
@@ -89,7 +100,54 @@ impl Response {
 
     /// Whether the client has gone, cancelled or timed out, so that nobody waits for this response any more.
     pub fn is_abandoned(&self) -> bool {
-        self.exchange.as_ref().and_then(Weak::upgrade).is_none_or(|exchange| !exchange.awaits(self.id))
+        self.exchange().is_none_or(|exchange| !exchange.awaits(self.id))
+    }
+
+    /// Cancels `work` if the client leaves before all of the response has been sent.
+    ///
+    /// A client that only shuts down its sending half cannot be told from one that has left. It is
+    /// otherwise still answered, but not after this call.
+    pub fn cancel_if_abandoned(&self, lp: &mut Loop, work: OpId) {
+        match self.exchange() {
+            Some(exchange) => exchange.bind(lp, self.id, work),
+            None => _ = lp.cancel(work),
+        }
+    }
+
+    fn exchange(&self) -> Option<Rc<dyn Exchange>> {
+        self.exchange.as_ref()?.upgrade()
+    }
+
+    pub(super) fn last(self) -> Self {
+        self.exchange().inspect(|exchange| exchange.make_last());
+        self
+    }
+
+    /// Takes `headers` in place of those that were added.
+    #[cfg(feature = "handlers")]
+    pub(crate) fn with_headers(mut self, headers: Headers) -> Self {
+        self.headers = headers;
+        self
+    }
+
+    #[cfg(feature = "handlers")]
+    pub(crate) fn common(&self) -> Option<&Headers> {
+        self.common.as_deref()
+    }
+
+    /// Agrees to a request's [`upgrade`](super::Request::upgrade) with a 101. From then on the client gets
+    /// `output`, and what it sends comes from the reader that is returned. The tunnel may be quiet for any time.
+    ///
+    /// `None` if the client has gone, or the connection cannot switch; the latter is a 500.
+    pub fn switch_protocols(mut self, lp: &mut Loop, protocol: &str, output: Reader) -> Option<Reader> {
+        if !protocol.bytes().all(crate::proto::is_field_text) {
+            self.spoil("the name of its protocol has a control character");
+        }
+        let input = self.exchange().filter(|_| !self.spoiled)?.open_tunnel(self.id)?;
+        self.headers.push("Upgrade", protocol);
+        self.status = StatusCode::SWITCHING_PROTOCOLS;
+        self.send_prepared(lp, &NO_HEADERS, None, output.into());
+        Some(input)
     }
 
     fn spoil(&mut self, cause: impl Display) {
@@ -103,7 +161,12 @@ impl Response {
     #[inline]
     pub fn send(self, lp: &mut Loop, body: impl Into<Body>) {
         let body = body.into();
-        let length = body.length();
+        self.send_sized(lp, body.length(), body);
+    }
+
+    /// `length` may be that of a body which a HEAD request is not sent.
+    #[inline]
+    pub(crate) fn send_sized(self, lp: &mut Loop, length: Option<u64>, body: Body) {
         self.send_prepared(lp, &NO_HEADERS, length, body);
     }
 

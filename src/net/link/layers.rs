@@ -1,5 +1,6 @@
 //! What may stand between a link's socket and its protocol: a PROXY header, and then TLS.
 
+use std::any::Any;
 use std::io;
 use std::rc::Rc;
 
@@ -15,17 +16,34 @@ use crate::sys::Outgoing;
 pub(super) enum Peer {
     /// A PROXY header is to say, and this much of it has come.
     Announcing(Vec<u8>),
-    Known(Address),
+    /// With what counts the connection against its client.
+    Known(Address, Option<Box<dyn Any>>),
 }
 
 impl Link {
     pub fn peer_address(&self) -> io::Result<Address> {
         let ask = || io::Result::Ok(Address::from_socket(&SockRef::from(&self.socket).peer_addr()?));
         let peer =
-            self.peer.take().map_or_else(|| ask().map(|address| Box::new(Peer::Known(address))), Ok)?;
-        let address = if let Peer::Known(address) = &*peer { Ok(address.clone()) } else { ask() };
+            self.peer.take().map_or_else(|| ask().map(|address| Box::new(Peer::Known(address, None))), Ok)?;
+        let address = if let Peer::Known(address, _) = &*peer { Ok(address.clone()) } else { ask() };
         self.peer.set(Some(peer));
         address
+    }
+
+    /// Keeps what `obtain` gives for the peer until the link is gone, unless it has that already.
+    /// `false` if it has nothing. A peer that is not known yet needs nothing.
+    pub fn hold_for_peer(&self, obtain: impl FnOnce(&Address) -> Option<Box<dyn Any>>) -> bool {
+        let _looked_up = self.peer_address();
+        let mut peer = self.peer.take();
+        let holds = match peer.as_deref_mut() {
+            Some(Peer::Known(address, held @ None)) => {
+                *held = obtain(address);
+                held.is_some()
+            }
+            _ => true,
+        };
+        self.peer.set(peer);
+        holds
     }
 
     /// The input must start with a PROXY header, whose client then counts as the peer.
@@ -51,7 +69,7 @@ impl Link {
         self.with_tls(|_| ()).is_some()
     }
 
-    pub(super) fn is_handshaking(&self) -> bool {
+    pub fn is_handshaking(&self) -> bool {
         self.with_tls(|session| session.is_handshaking()) == Some(true)
     }
 
@@ -110,7 +128,7 @@ impl Link {
         match proxy_header::parse(start) {
             Ok(None) => self.peer.set(peer),
             Ok(Some(header)) => {
-                self.peer.set(header.client.map(|client| Box::new(Peer::Known(Address::Tcp(client)))));
+                self.peer.set(header.client.map(|client| Box::new(Peer::Known(Address::Tcp(client), None))));
                 if header.length < start.len() {
                     self.decrypt(lp, protocol, Input::borrowed(&start[header.length..]));
                 }

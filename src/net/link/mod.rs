@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use layers::Peer;
-use socket2::SockRef;
+use socket2::{SockRef, TcpKeepalive};
 
 use super::spread::Seat;
 use super::tls::Session;
@@ -128,6 +128,13 @@ impl Link {
         let _ = SockRef::from(&self.socket).set_tcp_notsent_lowat(bytes);
     }
 
+    /// For a connection without a timeout: has the kernel find out if its peer has vanished, in about 2.5 min.
+    pub fn probe_when_quiet(&self) {
+        let probes =
+            TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+        let _ = SockRef::from(&self.socket).set_tcp_keepalive(&probes);
+    }
+
     #[inline]
     pub fn resume(self: &Rc<Self>, lp: &mut Loop) {
         if self.flow.get() == Flow::Paused {
@@ -156,9 +163,10 @@ impl Link {
         }
     }
 
-    /// Waiting for input will not keep the loop alive.
-    pub fn run_in_background(&self) {
-        self.in_background.set(true);
+    /// Says whether waiting for input lets the loop end.
+    pub fn set_in_background(&self, lp: &mut Loop, in_background: bool) {
+        self.in_background.set(in_background);
+        self.receive.get().inspect(|&receive| lp.set_awaited(receive, !in_background));
     }
 
     fn keep_receiving(self: &Rc<Self>, lp: &mut Loop) {

@@ -1,6 +1,7 @@
-//! Takes a body out of its framing. It keeps no bytes, so a cut can fall anywhere.
+//! Takes a body out of its framing. It keeps no bytes but the trailers, so a cut can fall anywhere.
 
 use super::Error;
+use crate::proto::headers::Headers;
 use crate::proto::is_field_text;
 
 /// The most framing between two pieces of data: a chunk's size and extensions, or the trailers.
@@ -27,6 +28,7 @@ pub struct Decoder {
     remaining: u64,
     allowance: u64,
     framing_bytes: u32,
+    trailers: Vec<u8>,
 }
 
 /// What is expected next.
@@ -56,11 +58,24 @@ impl Decoder {
             Framing::Chunked => (State::FirstDigit, 0),
             Framing::UntilClose => (State::Data, u64::MAX),
         };
-        Ok(Self { framing, state, remaining, allowance: max_bytes, framing_bytes: 0 })
+        Ok(Self { framing, state, remaining, allowance: max_bytes, framing_bytes: 0, trailers: Vec::new() })
+    }
+
+    pub fn framing(&self) -> Framing {
+        self.framing
     }
 
     pub fn is_done(&self) -> bool {
         self.state == State::Nothing
+    }
+
+    /// The fields that followed a body which is done.
+    pub fn trailers(&self) -> Option<Headers> {
+        let lines = self.trailers.split_inclusive(|&byte| byte == b'\r');
+        Headers::from_trailers(lines.filter_map(|line| {
+            let (name, value) = line.split_at(memchr::memchr(b':', line)?);
+            Some((name, value[1..].trim_ascii()))
+        }))
     }
 
     /// Bytes that are known to be still to come.
@@ -78,6 +93,9 @@ impl Decoder {
                 return Err(Error::Malformed("a chunk's extensions or the trailers are too long"));
             }
             self.state = self.after(byte)?;
+            if matches!(self.state, State::Trailer | State::TrailerLf) {
+                self.trailers.push(byte);
+            }
         }
         if self.state != State::Data {
             return Ok(&[]);

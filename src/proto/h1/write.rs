@@ -7,7 +7,7 @@ use http::StatusCode;
 
 use super::Framing;
 use crate::buf::SendQueue;
-use crate::proto::headers::write_field;
+use crate::proto::headers::{Headers, write_field};
 
 pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
@@ -64,9 +64,11 @@ impl Encoder {
         Ok(())
     }
 
-    pub fn end(&self, out: &mut SendQueue) -> io::Result<()> {
+    pub fn end(&self, out: &mut SendQueue, trailers: Option<&Headers>) -> io::Result<()> {
         if self.0 == Framing::Chunked {
-            out.tail().extend_from_slice(b"0\r\n\r\n");
+            for part in [&b"0\r\n"[..], trailers.map_or(&[], Headers::as_lines), b"\r\n"] {
+                out.tail().extend_from_slice(part);
+            }
         }
         self.check_complete()
     }

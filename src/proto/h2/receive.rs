@@ -33,6 +33,8 @@ pub enum Event<'a, S> {
         data: &'a [u8],
         ends: bool,
     },
+    /// They end the stream's body.
+    Trailers(StreamId),
     /// By either side.
     Reset(S),
     /// There may be room to send on this stream.
@@ -52,7 +54,7 @@ fn exactly<const SIZE: usize>(frame: &Frame<'_>) -> Result<[u8; SIZE], Fatal> {
 }
 
 impl<S: Default> Session<S> {
-    /// A request's header list is left in `fields`.
+    /// The list of a request's headers, or of its trailers, is left in `fields`.
     #[inline]
     pub fn receive<'a>(
         &mut self,
@@ -224,7 +226,7 @@ impl<S: Default> Session<S> {
                     && request::are_trailers(fields) =>
             {
                 stream.receiving = false;
-                Ok(Event::Data { id, data: &[], ends: true })
+                Ok(Event::Trailers(id))
             }
             Some(_) => self.stream_error(out, id, Code::Protocol),
             None if is_ignored => self.charge(1).map(|()| Event::None),

@@ -4,6 +4,7 @@ mod source;
 mod values;
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,7 +12,9 @@ use ringloop::http;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use source::{At, Source};
-pub use values::{Host, Level, List, Listen, LogTarget, Network, Size, Time, Workers};
+pub use values::{
+    Access, Host, Level, List, Listen, LogTarget, Network, Rate, Size, Time, Upstream, Workers,
+};
 
 /// The configuration of ringloop.
 #[derive(Deserialize, JsonSchema)]
@@ -66,6 +69,10 @@ pub enum LogFormat {
 pub struct Limits {
     /// Open connections, for the whole process.
     pub connections: u32,
+    /// Open connections of one client. By default there is no limit.
+    pub client_connections: Option<NonZeroU32>,
+    /// Requests of one client, such as "100/s" or "600/min". By default there is no limit.
+    pub client_rate: Option<Rate>,
     /// A request's first line.
     pub request_line: Size,
     /// A request's first line and header fields.
@@ -97,6 +104,8 @@ impl Default for Limits {
         let http = http::Limits::default();
         Self {
             connections: http.connections as u32,
+            client_connections: None,
+            client_rate: None,
             request_line: Size(http.request_line_bytes as u64),
             head: Size(http.head_bytes as u64),
             header_fields: http.header_fields as u16,
@@ -166,6 +175,11 @@ pub struct Site {
 pub struct Route {
     /// Serve the files in this directory.
     pub dir: Option<At<PathBuf>>,
+    /// Pass requests on to these servers: "http://127.0.0.1:3000", "https://..." or "unix:/run/app.sock".
+    #[schemars(with = "Option<List<Upstream>>")]
+    pub proxy: Option<At<List<Upstream>>>,
+    /// Take uploads into this directory, and serve them.
+    pub store: Option<At<PathBuf>>,
     /// Redirect to this URL or path, with the rest of the path and the query added.
     pub redirect: Option<At<String>>,
     /// Redirect with 302 or 307 instead of 301 or 308.
@@ -195,6 +209,59 @@ pub struct Route {
     /// Files in `dir` to send for a 403 or a 404.
     #[schemars(with = "BTreeMap<String, String>")]
     pub error_pages: BTreeMap<At<String>, String>,
+    /// Take the route's prefix off the path that the upstream gets.
+    pub strip_prefix: bool,
+    /// Send the upstream the Host that the client asked for. By default, unless it speaks HTTPS.
+    pub pass_host: Option<bool>,
+    /// For how long the upstream may be silent, other than in a tunnel or a stream.
+    #[schemars(with = "Time", extend("default" = "60s"))]
+    pub upstream_timeout: Option<Time>,
+    /// A PEM file with the authorities to trust for the upstream, in place of the system's.
+    pub upstream_ca: Option<At<PathBuf>>,
+    /// Who may change the store: { tokens_file = "..." }, or "anyone".
+    pub write: Option<At<Access>>,
+    /// Who may read the store. By default, whoever `auth` lets in.
+    pub read: Option<At<Access>>,
+    /// The largest file that the store takes.
+    pub max_file: Option<Size>,
+    /// The most that the store's files may add up to.
+    pub max_size: Option<Size>,
+    /// At `max_size`, delete the files that were used least recently, instead of refusing uploads.
+    pub evict: bool,
+    /// Acknowledge an upload only once it is on the disk.
+    #[schemars(with = "bool", extend("default" = true))]
+    pub sync: Option<bool>,
+}
+
+impl Route {
+    /// A key that is set, and belongs to another kind of route than `kind`. With that kind.
+    pub fn stray_key(&self, kind: &str) -> Option<(&'static str, &'static str)> {
+        let keys = [
+            ("temporary", "redirect", self.temporary),
+            ("list", "dir", self.list),
+            ("spa", "dir", self.spa),
+            ("extensionless", "dir", self.extensionless),
+            ("immutable", "dir", !self.immutable.is_empty()),
+            ("keep_previous", "dir", !self.keep_previous.0.is_zero()),
+            ("compress", "dir", self.compress.is_some()),
+            ("allow_links_to", "dir", !self.allow_links_to.is_empty()),
+            ("types", "dir", !self.types.is_empty()),
+            ("error_pages", "dir", !self.error_pages.is_empty()),
+            ("strip_prefix", "proxy", self.strip_prefix),
+            ("pass_host", "proxy", self.pass_host.is_some()),
+            ("upstream_timeout", "proxy", self.upstream_timeout.is_some()),
+            ("upstream_ca", "proxy", self.upstream_ca.is_some()),
+            ("write", "store", self.write.is_some()),
+            ("read", "store", self.read.is_some()),
+            ("max_file", "store", self.max_file.is_some()),
+            ("max_size", "store", self.max_size.is_some()),
+            ("evict", "store", self.evict),
+            ("sync", "store", self.sync.is_some()),
+        ];
+        keys.into_iter()
+            .find(|&(_, owner, is_set)| is_set && owner != kind)
+            .map(|(key, owner, _)| (key, owner))
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]

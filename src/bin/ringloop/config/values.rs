@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use ringloop::http::IpNet;
+use ringloop::http::{self, IpNet, Origin};
 use ringloop::net::Address;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, Deserializer, IntoDeserializer, Visitor};
@@ -158,6 +158,36 @@ pub struct Network(pub IpNet);
 from_text!(Network, "string", "an IP address or a network, such as \"10.0.0.0/8\"", |text| {
     text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok().map(Network)
 });
+
+#[derive(Clone)]
+pub struct Upstream(pub Origin);
+
+from_text!(
+    Upstream,
+    "string",
+    "a server such as \"http://127.0.0.1:3000\", \"https://example.com\" or \"unix:/run/app.sock\", without a path",
+    |text| text.parse().ok().map(Upstream)
+);
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Rate(pub http::Rate);
+
+from_text!(Rate, "string", "a rate, such as \"100/s\", \"600/min\" or \"1000/10s\"", |text| {
+    let (requests, period) =
+        text.split_once('/').map(|(requests, period)| (requests.trim(), period.trim()))?;
+    let one = if period.starts_with(|first: char| first.is_ascii_digit()) { "" } else { "1" };
+    let period = format!("{one}{period}").parse::<Time>().ok().filter(|time| !time.0.is_zero())?.0;
+    Some(Rate(http::Rate { requests: requests.parse().ok()?, period }))
+});
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    /// Any client.
+    Anyone,
+    /// Those who have a token from this file, which has one on each line.
+    TokensFile(PathBuf),
+}
 
 /// In lower case. A wildcard is kept as the dot and what follows it.
 #[derive(Clone, PartialEq, Eq, Hash)]

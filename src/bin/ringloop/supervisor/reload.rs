@@ -27,6 +27,7 @@ impl Setup {
     pub fn new(plan: Plan, sockets: &Sockets) -> io::Result<Self> {
         let sockets = sockets.for_plan(&plan)?;
         let access_log = plan.access_log.as_ref().map(|(target, _)| log::open(target)).transpose()?;
+        plan.prepare_stores()?;
         Ok(Self { plan: Arc::new(plan), sockets, access_log })
     }
 

@@ -31,7 +31,7 @@ pub(super) struct Stamp {
 }
 
 impl Stamp {
-    fn new(stat: &FileStat) -> Self {
+    pub fn new(stat: &FileStat) -> Self {
         // HTTP has no dates before 1970.
         let time = |seconds: i64, nanos: i64| {
             SystemTime::UNIX_EPOCH + Duration::new(seconds.clamp(0, 1 << 40) as u64, nanos as u32)

@@ -13,10 +13,10 @@ use crate::buf::Input;
 use crate::http::outflow::MAX_BACKLOG_BYTES;
 use crate::http::server::h2;
 use crate::http::{Request, Response};
-use crate::proto::h1::{self, Decoder, RequestHead, Scan, write};
+use crate::proto::h1::{self, Decoder, Framing, RequestHead, Scan, write};
 use crate::proto::h2::PREFACE;
 use crate::reactor::Loop;
-use crate::stream::{self, Feed};
+use crate::stream::{self, Feed, Reader};
 
 /// A body that nobody reads is skipped if it is no larger. Otherwise the connection ends.
 const MAX_SKIPPED_BYTES: u64 = 256 << 10;
@@ -31,6 +31,31 @@ pub(super) struct Incoming {
 }
 
 impl Incoming {
+    /// `None` for a body of no bytes.
+    fn new(
+        framing: Framing,
+        max_bytes: u64,
+        owes_continue: bool,
+    ) -> Result<Option<(Box<Self>, Reader)>, h1::Error> {
+        let decoder = Decoder::new(framing, max_bytes)?;
+        Ok((!decoder.is_done()).then(|| {
+            let (feed, reader) = stream::feed(framing.length());
+            (Box::new(Self { decoder, feed, owes_continue, skipped_bytes: 0 }), reader)
+        }))
+    }
+
+    pub fn tunnel() -> Option<(Box<Self>, Reader)> {
+        Self::new(Framing::UntilClose, u64::MAX, false).ok()?
+    }
+
+    pub fn is_tunnel(&self) -> bool {
+        self.decoder.framing() == Framing::UntilClose
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.feed.is_abandoned()
+    }
+
     pub fn is_full(&self) -> bool {
         self.feed.is_full()
     }
@@ -167,23 +192,13 @@ impl Connection {
         let mut state = self.state.borrow_mut();
         state.request = state.request.checked_add(1).unwrap_or(1);
         state.answer = Answer::Awaited(Asked { head_only: method == Method::HEAD, version });
-        state.wait = None;
+        (state.wait, state.work) = (None, None);
         if !persists {
             state.persistence = Persistence::ClientCloses;
         }
         let mut body = None;
-        let admitted = Decoder::new(framing, self.endpoint.server.limits.get().body_bytes).map(|decoder| {
-            if !decoder.is_done() {
-                let (feed, reader) = stream::feed(framing.length());
-                state.incoming = Some(Box::new(Incoming {
-                    decoder,
-                    feed,
-                    owes_continue: expects_continue,
-                    skipped_bytes: 0,
-                }));
-                body = Some(reader);
-            }
-        });
+        let incoming = Incoming::new(framing, self.endpoint.server.limits.get().body_bytes, expects_continue);
+        let admitted = incoming.map(|incoming| (state.incoming, body) = incoming.unzip());
         let response = Response::new(Rc::<Self>::downgrade(self), state.request);
         drop(state);
         let (body, endpoint, link) = (Cell::new(body), &self.endpoint, &self.link);
@@ -211,7 +226,7 @@ impl Connection {
             body.feed.push(input.keep(data));
         }
         if body.decoder.is_done() {
-            body.feed.end(Ok(()));
+            body.feed.end_with(body.decoder.trailers());
             state.incoming = None;
         }
         // A body that is only skipped has one timeout for all of it.
@@ -230,7 +245,10 @@ impl Connection {
         }
         let cut_short = state.peer_ended && state.pending.is_empty();
         let never_invited = body.owes_continue && !matches!(state.answer, Answer::Awaited(_));
-        if cut_short || never_invited || (body.feed.is_abandoned() && !body.can_be_skipped()) {
+        if cut_short && body.is_tunnel() {
+            body.feed.end(self.link.confirm_end());
+            state.incoming = None;
+        } else if cut_short || never_invited || (body.feed.is_abandoned() && !body.can_be_skipped()) {
             body.fail(io::ErrorKind::UnexpectedEof.into());
             (state.incoming, state.persistence) = (None, Persistence::WeClose);
         } else if !body.waits_for_client() {
@@ -247,12 +265,14 @@ impl Connection {
         tracing::debug!("refused a request with {}: {cause}", status.as_u16());
         self.report_if_sent(lp);
         let mut state = self.state.borrow_mut();
+        let awaited = matches!(state.answer, Answer::Awaited(_));
         if state.is_between_requests() {
             self.trace.set(self.endpoint.server.trace(lp, &self.link, None));
             state.request = state.request.wrapping_add(1);
             state.answer = Answer::Awaited(Asked { head_only: false, version: http::Version::HTTP_11 });
         }
         state.persistence = Persistence::WeClose;
+        state.work.take_if(|_| awaited).map(|work| lp.cancel(work));
         if let Some(body) = state.incoming.take() {
             body.fail(crate::error::duplicate(&cause));
         }

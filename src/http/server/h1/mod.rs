@@ -25,7 +25,7 @@ use crate::buf::Input;
 use crate::http::outflow::MAX_BACKLOG_BYTES;
 use crate::net::{Link, Protocol};
 use crate::proto::h1::Scanner;
-use crate::reactor::Loop;
+use crate::reactor::{Loop, OpId};
 
 /// With this much input that has to wait, no more is received.
 const MAX_PENDING_BYTES: usize = 16 << 10;
@@ -48,6 +48,8 @@ struct State {
     request: u32,
     incoming: Option<Box<Incoming>>,
     answer: Answer,
+    /// To cancel if the client leaves before the end of the answer.
+    work: Option<OpId>,
     persistence: Persistence,
     /// `None` makes the next wait begin anew.
     wait: Option<Wait>,
@@ -77,6 +79,15 @@ impl State {
         matches!(self.answer, Answer::Complete) && self.incoming.is_none()
     }
 
+    fn is_tunnel(&self) -> bool {
+        self.incoming.as_ref().is_some_and(|body| body.is_tunnel())
+    }
+
+    /// After the end of the input. A client with further requests in the pipeline is still there.
+    fn has_lost_its_client(&self) -> bool {
+        self.work.is_some() && self.pending.is_empty() && !matches!(self.answer, Answer::Complete)
+    }
+
     fn restart(&mut self, wait: Wait) {
         self.wait.take_if(|current| *current == wait);
     }
@@ -104,6 +115,10 @@ impl Connection {
         }
         self.report_if_sent(lp);
         let mut state = self.state.borrow_mut();
+        if state.peer_ended && state.has_lost_its_client() {
+            drop(state);
+            return Rc::clone(self).abort(lp);
+        }
         self.tend_body(&mut state);
         self.continue_answer(lp, &mut state);
         let (idle, unread) = (state.is_between_requests(), !state.pending.is_empty());
@@ -113,7 +128,9 @@ impl Connection {
         let finished = idle && (!keep_alive || no_next_request);
         let quiet = state.peer_ended || (state.persistence == Persistence::ClientCloses && !unread);
 
-        if finished {
+        // One half of a tunnel can end before the other.
+        let half_done = matches!(state.answer, Answer::Complete) && state.is_tunnel();
+        if finished || half_done {
             self.link.end_output();
         }
         self.link.cork(finished || state.answer.is_file());
@@ -126,8 +143,9 @@ impl Connection {
                 (state.persistence, state.pending) = (Persistence::Lingering, BytesMut::new());
                 self.link.shut_down();
             }
+        } else if half_done && self.link.is_drained() {
+            self.link.shut_down();
         }
-
         let congested = state.pending.len() >= MAX_PENDING_BYTES && !state.starved;
         if (finished && quiet) || congested || state.incoming.as_ref().is_some_and(|body| body.is_full()) {
             self.link.pause(lp);
@@ -164,6 +182,7 @@ impl Connection {
         match (&state.answer, &state.incoming) {
             _ if state.persistence == Persistence::Lingering => Wait::Linger,
             _ if !self.link.is_drained() => Wait::Send,
+            (Answer::Stream(_), Some(body)) if body.is_tunnel() => Wait::Stream,
             (_, Some(body)) if body.waits_for_client() => Wait::Body,
             (Answer::Stream(_), _) => Wait::Stream,
             (Answer::Complete, None) if state.pending.is_empty() && state.request > 0 => Wait::Idle,
@@ -185,7 +204,8 @@ impl Connection {
             self.endpoint.server.report(lp, trace);
         }
         self.endpoint.server.leave(lp, self.place);
-        let State { incoming, answer, .. } = self.state.take();
+        let State { incoming, answer, work, .. } = self.state.take();
+        work.filter(|_| !matches!(answer, Answer::Complete)).map(|work| lp.cancel(work));
         if let Some(body) = incoming {
             body.fail(cause);
         }

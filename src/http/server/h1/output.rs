@@ -3,9 +3,9 @@
 use std::io;
 use std::rc::Rc;
 
-use http::Version;
+use http::{StatusCode, Version};
 
-use super::{Connection, Member, Persistence, State, Wait};
+use super::{Connection, Incoming, Member, Persistence, State, Wait};
 use crate::fs::{Contents, Progress};
 use crate::http::Body;
 use crate::http::outflow::Outflow;
@@ -14,7 +14,7 @@ use crate::proto::h1::{self, Framing, write};
 
 use crate::proto::headers::write_field;
 use crate::reactor::{Loop, OpId};
-use crate::stream::Pulled;
+use crate::stream::{Pulled, Reader};
 
 /// How far the answer to the current request has come.
 #[derive(Default)]
@@ -49,6 +49,32 @@ impl Exchange for Connection {
             .map_or(true, |state| state.request == id && matches!(state.answer, Answer::Awaited(_)))
     }
 
+    fn bind(self: Rc<Self>, lp: &mut Loop, id: u32, work: OpId) {
+        if !self.awaits(id) {
+            lp.cancel(work);
+            return;
+        }
+        let mut state = self.state.borrow_mut();
+        state.work = Some(work);
+        if state.peer_ended && !state.reading {
+            drop(state);
+            lp.defer(move |lp| self.proceed(lp));
+        }
+    }
+
+    fn make_last(&self) {
+        self.state.borrow_mut().persistence = Persistence::WeClose;
+    }
+
+    fn open_tunnel(&self, id: u32) -> Option<Reader> {
+        let awaits = self.awaits(id);
+        let mut state = self.state.borrow_mut();
+        let (incoming, reader) = Incoming::tunnel().filter(|_| awaits && state.incoming.is_none())?;
+        (state.incoming, state.persistence, state.work) = (Some(incoming), Persistence::WeClose, None);
+        self.link.probe_when_quiet();
+        Some(reader)
+    }
+
     fn respond(self: Rc<Self>, lp: &mut Loop, id: u32, head: &Head<'_>, body: Body) {
         let mut state = self.state.borrow_mut();
         let Answer::Awaited(asked) = state.answer else { return };
@@ -56,6 +82,7 @@ impl Exchange for Connection {
             return;
         }
         let framing = match head.length {
+            _ if head.status == StatusCode::SWITCHING_PROTOCOLS => Some(Framing::UntilClose),
             _ if !h1::allows_body(head.status) => None,
             Some(length) => Some(Framing::Length(length)),
             None if asked.version == Version::HTTP_11 => Some(Framing::Chunked),
@@ -95,7 +122,8 @@ impl Connection {
     fn prepare(&self, state: &mut State, body: &Body) -> bool {
         let in_step = state.incoming.as_mut().is_none_or(|incoming| {
             // A streamed answer may well be made from the request's body.
-            let wanted = incoming.is_being_read() || matches!(body, Body::Stream(_));
+            let wanted =
+                incoming.is_being_read() || (matches!(body, Body::Stream(_)) && !incoming.is_abandoned());
             if wanted && incoming.take_owed_continue() {
                 self.link.output().tail().extend_from_slice(write::CONTINUE);
             }
@@ -125,7 +153,9 @@ impl Connection {
         if let Some(framing) = framing {
             write::framing_field(out, framing);
         }
-        if then != Persistence::KeepAlive {
+        if head.status == StatusCode::SWITCHING_PROTOCOLS {
+            write_field(out, "Connection", b"Upgrade");
+        } else if then != Persistence::KeepAlive {
             write_field(out, "Connection", b"close");
         } else if version == Version::HTTP_10 {
             write_field(out, "Connection", b"keep-alive");

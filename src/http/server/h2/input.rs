@@ -9,8 +9,8 @@ use http::{Method, StatusCode, Version};
 
 use super::{Answer, Connection, Life, State};
 use crate::buf::Input;
-use crate::http::Request;
 use crate::http::outflow::MAX_BACKLOG_BYTES;
+use crate::http::{Headers, Request};
 use crate::proto::h1;
 use crate::proto::h2::hpack::{self, Fields, Known};
 use crate::proto::h2::{Code, Event, Fatal, Framer, RequestHead, StreamId};
@@ -99,10 +99,13 @@ impl Connection {
                     self.watch(lp, id);
                 }
                 Event::Data { id, data, ends } => {
-                    if !self.pass_on(lp, &mut state, id, data, ends)? {
+                    if !self.pass_on(lp, &mut state, id, data, ends.then_some(None))? {
                         drop(state);
                         self.refuse(lp, id, StatusCode::PAYLOAD_TOO_LARGE, h1::Error::BodyTooLarge.into());
                     }
+                }
+                Event::Trailers(id) => {
+                    self.pass_on(lp, &mut state, id, &[], Some(Headers::from_trailers(fields.iter())))?;
                 }
                 Event::Reset(stream) => self.retire_stream(lp, &mut state, frame.stream, stream),
                 Event::Settings => state.session.stream_ids().into_iter().for_each(|id| state.make_ready(id)),
@@ -153,14 +156,14 @@ impl Connection {
         }
     }
 
-    /// `false` if the body has become too large.
+    /// `end` has the trailers of a body that ends here. `false` if the body has become too large.
     fn pass_on(
         self: &Rc<Self>,
         lp: &mut Loop,
         state: &mut State,
         id: StreamId,
         data: &[u8],
-        ends: bool,
+        end: Option<Option<Headers>>,
     ) -> Result<bool, Fatal> {
         let Some(stream) = state.session.stream(id) else { return Ok(true) };
         let Some(body) = &mut stream.incoming else { return Ok(true) };
@@ -171,8 +174,12 @@ impl Connection {
         if fits && wanted {
             body.feed.push(bytes::Bytes::copy_from_slice(data));
         }
-        if let Some(body) = stream.incoming.take_if(|_| ends) {
-            body.feed.end(if fits { Ok(()) } else { Err(h1::Error::BodyTooLarge.into()) });
+        if let Some((trailers, body)) = end.and_then(|trailers| Some((trailers, stream.incoming.take()?))) {
+            if fits {
+                body.feed.end_with(trailers)
+            } else {
+                body.feed.end(Err(h1::Error::BodyTooLarge.into()))
+            }
             stream.note_progress(lp);
             state.session.release(self.link.output().tail(), id, body.unreleased, false);
             self.finish_if_done(lp, state, id);
@@ -223,7 +230,7 @@ impl Connection {
     /// A streamed answer may well be made from the request's body.
     pub(super) fn invite_if_owed(&self, state: &mut State, id: StreamId) {
         let body = state.session.stream(id).and_then(|stream| stream.incoming.as_mut());
-        if body.is_some_and(|body| std::mem::take(&mut body.owes_continue)) {
+        if body.is_some_and(|body| !body.feed.is_abandoned() && std::mem::take(&mut body.owes_continue)) {
             self.invite(state, id);
         }
     }
@@ -239,6 +246,7 @@ impl Connection {
         tracing::debug!("refused a request with {}: {cause}", status.as_u16());
         let mut state = self.state.borrow_mut();
         let Some(stream) = state.session.stream(id) else { return };
+        stream.work.take().map(|work| lp.cancel(work));
         if !matches!(stream.answer, Answer::Awaited) {
             return self.reset(lp, &mut state, id, Code::Cancel);
         } else if let Some(body) = &mut stream.incoming {

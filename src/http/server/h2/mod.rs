@@ -24,7 +24,7 @@ use super::{Endpoint, Response, Trace};
 use crate::buf::Input;
 use crate::net::{Link, Protocol};
 use crate::proto::h2::{Code, Fatal, Framer, Session, StreamId};
-use crate::reactor::{Loop, TimerId};
+use crate::reactor::{Loop, OpId, TimerId};
 
 /// What the kernel may hold unsent. More would be ahead of every later response.
 const UNSENT_BYTES: u32 = 256 << 10;
@@ -68,6 +68,8 @@ struct Stream {
     /// Only a stream that outlasts its handler's call gets a timer. With when it last got further.
     watch: Option<(TimerId, Instant)>,
     trace: Option<Box<Trace>>,
+    /// To cancel if the stream ends before its answer.
+    work: Option<OpId>,
 }
 
 impl Stream {
@@ -122,7 +124,10 @@ impl Connection {
             state.session.announce_farewell(self.link.output().tail());
         }
         self.send_ready(lp, &mut state);
-        let deserted = state.peer_ended && state.pending.is_empty() && !state.session.has_streams();
+        // Only streams that are bound to work take the end of the input for the client's leaving.
+        let deserted = state.peer_ended
+            && state.pending.is_empty()
+            && state.session.all_streams(|stream| stream.work.is_some());
         if state.life == Life::Open && (deserted || state.session.is_over()) {
             state.life = Life::Ending;
         }
@@ -172,7 +177,8 @@ impl Connection {
     }
 
     #[inline]
-    fn forget(&self, lp: &mut Loop, Stream { incoming, watch, trace, .. }: Stream) {
+    fn forget(&self, lp: &mut Loop, Stream { answer, incoming, watch, trace, work, .. }: Stream) {
+        work.filter(|_| !matches!(answer, Answer::Complete)).map(|work| lp.cancel(work));
         if let Some(body) = incoming {
             body.feed
                 .end(Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the request's body is incomplete")));

@@ -7,13 +7,13 @@ use bytes::Bytes;
 use http::StatusCode;
 
 use super::{Connection, State};
-use crate::http::Body;
 use crate::http::outflow::MAX_BACKLOG_BYTES;
 use crate::http::server::response::{Exchange, Head};
+use crate::http::{Body, Headers};
 use crate::proto::h1::{self, Framing, write::Encoder};
 use crate::proto::h2::hpack::{self, Known};
 use crate::proto::h2::{Code, MAX_PAYLOAD_BYTES, MAX_STREAMS, StreamId};
-use crate::reactor::Loop;
+use crate::reactor::{Loop, OpId};
 use crate::stream::{Pulled, Reader};
 
 /// What is read of a file at a time. Each stream whose window is shut may hold one.
@@ -75,6 +75,13 @@ impl Exchange for Connection {
             state.session.stream(id).is_some_and(|stream| matches!(stream.answer, Answer::Awaited))
         };
         self.state.try_borrow_mut().map_or(true, |mut state| awaited(&mut state))
+    }
+
+    fn bind(self: Rc<Self>, lp: &mut Loop, id: u32, work: OpId) {
+        match self.state.borrow_mut().session.stream(id) {
+            Some(stream) => stream.work = Some(work),
+            None => _ = lp.cancel(work),
+        }
     }
 
     fn respond(self: Rc<Self>, lp: &mut Loop, id: u32, head: &Head<'_>, body: Body) {
@@ -202,7 +209,13 @@ impl Connection {
         let mut state = self.state.borrow_mut();
         let Some(sending) = state.sending(id) else { return };
         match sending.take(pulled) {
-            Ok(()) => {
+            Ok(Some(trailers)) => {
+                state
+                    .session
+                    .send_headers(self.link.output().tail(), id, true, |out| trailers.write_block(out));
+                self.advance(lp, &mut state, id, 0, Answer::Complete);
+            }
+            Ok(None) => {
                 state.session.stream(id).into_iter().for_each(|stream| stream.note_progress(lp));
                 state.enqueue(id);
             }
@@ -218,11 +231,15 @@ impl Connection {
 }
 
 impl Sending {
-    fn take(&mut self, pulled: Pulled) -> io::Result<()> {
+    /// Gives the trailers, if the body has ended in some.
+    fn take(&mut self, pulled: Pulled) -> io::Result<Option<Headers>> {
         self.turn = Turn::Queued;
-        match (pulled?, &mut self.source) {
-            (Some(chunk), Some((_, encoder))) => encoder.count(&chunk).map(|()| self.chunk = chunk),
-            _ => self.source.take().map_or(Ok(()), |(_, encoder)| encoder.check_complete()),
+        if let (Some(chunk), Some((_, encoder))) = (pulled?, &mut self.source) {
+            encoder.count(&chunk)?;
+            self.chunk = chunk;
+        } else if let Some((reader, encoder)) = self.source.take() {
+            return encoder.check_complete().map(|()| reader.trailers().take());
         }
+        Ok(None)
     }
 }

@@ -2,15 +2,19 @@
 //!
 //! Making one blocks and changes nothing, so a reload can fail here with no harm done.
 
+mod action;
+
 use std::collections::HashMap;
 use std::io;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+pub use action::{Action, Redirect};
 use nix::unistd::{AccessFlags, eaccess};
 use ringloop::handlers::auth::Realm;
 use ringloop::handlers::files::{Directory, Options};
-use ringloop::http::{self, CleanPath, Headers, IpNet};
+use ringloop::handlers::store::Volume;
+use ringloop::http::{self, CleanPath, ClientLimits, Headers, IpNet};
 use ringloop::net::Address;
 use ringloop::net::tls::{Acceptor, Identity};
 
@@ -21,6 +25,7 @@ pub struct Plan {
     pub cache_bytes: usize,
     pub limits: config::Limits,
     pub http_limits: http::Limits,
+    pub client_limits: Option<ClientLimits>,
     pub access_log: Option<(LogTarget, LogFormat)>,
     pub log_level: config::Level,
     pub metrics: Option<Address>,
@@ -29,6 +34,7 @@ pub struct Plan {
     pub ports: Vec<Port>,
     /// For the next plan to take over, with what is cached of them.
     directories: HashMap<PathBuf, Vec<(Options, Directory)>>,
+    volumes: HashMap<PathBuf, Volume>,
 }
 
 /// An address to listen on, and which site each host gets there.
@@ -51,14 +57,11 @@ pub struct Route {
     /// Decoded, and without a final slash.
     pub prefix: Vec<u8>,
     pub headers: Headers,
+    /// To check before the action.
     pub realm: Option<Realm>,
+    /// Reading it needs credentials, whoever checks them.
+    pub is_guarded: bool,
     pub action: Action,
-}
-
-#[derive(Clone)]
-pub enum Action {
-    Files(Directory),
-    Redirect { target: String, temporary: bool, cache_control: String },
 }
 
 /// Headers that differ from file to file.
@@ -81,7 +84,7 @@ impl Plan {
                 source.name()
             )));
         }
-        let mut planner = Planner { source, previous, directories: HashMap::new() };
+        let mut planner = Planner { source, previous, directories: HashMap::new(), volumes: HashMap::new() };
         let sites = config
             .site
             .iter()
@@ -105,7 +108,17 @@ impl Plan {
             trusted_proxies: config.trusted_proxies.iter().map(|network| network.0).collect(),
             ports: planner.ports(&sites)?,
             sites,
+            client_limits: planner.client_limits(),
             directories: planner.directories,
+            volumes: planner.volumes,
+        })
+    }
+
+    /// Does to the stores what is due before they are served. It blocks.
+    pub fn prepare_stores(&self) -> io::Result<()> {
+        self.sites.iter().flat_map(|site| &site.routes).try_for_each(|route| match &route.action {
+            Action::Store(store) => store.prepare(),
+            _ => Ok(()),
         })
     }
 
@@ -126,6 +139,7 @@ struct Planner<'a> {
     source: &'a Source,
     previous: Option<&'a Plan>,
     directories: HashMap<PathBuf, Vec<(Options, Directory)>>,
+    volumes: HashMap<PathBuf, Volume>,
 }
 
 impl Planner<'_> {
@@ -133,6 +147,16 @@ impl Planner<'_> {
         match &listen.0 {
             Address::Unix(path) => Address::Unix(self.source.resolve(path)),
             tcp => tcp.clone(),
+        }
+    }
+
+    /// What has been counted stands through a reload that leaves these limits as they are.
+    fn client_limits(&self) -> Option<ClientLimits> {
+        let of = |limits: &config::Limits| (limits.client_connections, limits.client_rate.map(|rate| rate.0));
+        match (of(&self.source.config.limits), self.previous) {
+            ((None, None), _) => None,
+            (wanted, Some(previous)) if wanted == of(&previous.limits) => previous.client_limits.clone(),
+            ((connections, rate), _) => Some(ClientLimits::new(connections, rate)),
         }
     }
 
@@ -267,85 +291,12 @@ impl Planner<'_> {
         let clean =
             CleanPath::new(prefix, &mut scratch).map_err(|error| source.error(prefix, error))?.as_bytes();
         let headers = self.headers(headers.clone(), &route.headers)?;
-        let options = self.file_options(route)?;
-        let action = match (&route.dir, &route.redirect) {
-            (Some(_), None) if route.temporary => {
-                return Err(source.error(prefix, "`temporary` applies only to a `redirect`"));
-            }
-            (Some(dir), None) => Action::Files(self.directory(dir, options, &headers)?),
-            (None, Some(_)) if options != Options::default() => {
-                return Err(source.error(prefix, "this route has settings for files, but it is a `redirect`"));
-            }
-            (None, Some(target)) => Action::Redirect {
-                target: self.redirect_target(target)?,
-                temporary: route.temporary,
-                cache_control: cache_control(&headers),
-            },
-            _ => return Err(source.error(prefix, "a route needs exactly one of `dir` and `redirect`")),
-        };
-        let realm = self.realm(route.auth.as_ref())?.or(realm.cloned());
-        Ok(Route {
-            prefix: clean.strip_suffix(b"/").unwrap_or(clean).into(),
-            headers: without_cache_control(headers),
-            realm,
-            action,
-        })
-    }
-
-    fn redirect_target(&self, target: &At<String>) -> io::Result<String> {
-        let is_url = ["/", "http://", "https://"].iter().any(|start| target.starts_with(start));
-        if !is_url || target.contains(|c: char| c.is_control() || c == ' ') {
-            return Err(self
-                .source
-                .error(target, "a redirect starts with `https://`, `http://` or `/`, and has no blanks"));
-        }
-        Ok(String::clone(target))
-    }
-
-    fn file_options(&self, route: &config::Route) -> io::Result<Options> {
-        let mut options = Options::default();
-        (options.list, options.spa, options.extensionless) = (route.list, route.spa, route.extensionless);
-        options.compress = route.compress.unwrap_or(options.compress);
-        options.immutable = route.immutable.to_vec();
-        options.keep_previous = route.keep_previous.0;
-        options.allow_links_to =
-            route.allow_links_to.iter().map(|place| self.source.resolve(place)).collect();
-        options.types = route
-            .types
-            .iter()
-            .map(|(extension, media)| (extension.trim_start_matches('.').to_lowercase(), media.clone()))
-            .collect();
-        for (status, page) in &route.error_pages {
-            let status =
-                status.parse().map_err(|_| self.source.error(status, "this is not a status, such as 404"))?;
-            options.error_pages.insert(status, format!("/{}", page.trim_start_matches('/')));
-        }
-        Ok(options)
-    }
-
-    fn directory(
-        &mut self,
-        dir: &At<PathBuf>,
-        mut options: Options,
-        headers: &Headers,
-    ) -> io::Result<Directory> {
-        let path = self.source.resolve(dir);
-        options.cache_control = cache_control(headers);
-        let needed = if options.list { AccessFlags::X_OK | AccessFlags::R_OK } else { AccessFlags::X_OK };
-        let problem = |problem| self.source.error(dir, format!("cannot serve {}: {problem}", path.display()));
-        eaccess(&path.join("."), needed).map_err(|errno| problem(errno.desc().into()))?;
-        let same = |known: &HashMap<PathBuf, Vec<(Options, Directory)>>| {
-            Some(known.get(&path)?.iter().find(|known| known.0 == options)?.1.clone())
-        };
-        if let Some(directory) = same(&self.directories) {
-            return Ok(directory);
-        }
-        let directory = match self.previous.and_then(|previous| same(&previous.directories)) {
-            Some(directory) => directory,
-            None => Directory::new(&path, options.clone()).map_err(|error| problem(error.to_string()))?,
-        };
-        self.directories.entry(path).or_default().push((options, directory.clone()));
-        Ok(directory)
+        let clean = clean.strip_suffix(b"/").unwrap_or(clean);
+        let mut realm = self.realm(route.auth.as_ref())?.or(realm.cloned());
+        let is_guarded = realm.is_some() || route.read.is_some();
+        let depth = memchr::memchr_iter(b'/', clean).count();
+        let action = self.action((prefix, depth), route, &headers, &mut realm)?;
+        Ok(Route { prefix: clean.into(), is_guarded, headers: without_cache_control(headers), realm, action })
     }
 
     fn log_target(&self, target: &At<LogTarget>) -> io::Result<LogTarget> {
@@ -360,12 +311,6 @@ impl Planner<'_> {
         })?;
         Ok(LogTarget::File(path))
     }
-}
-
-fn cache_control(headers: &Headers) -> String {
-    let values = headers.iter().filter(|(name, _)| name.eq_ignore_ascii_case("Cache-Control"));
-    let joined = Vec::from_iter(values.map(|(_, value)| String::from_utf8_lossy(value))).join(", ");
-    if joined.is_empty() { Options::default().cache_control } else { joined }
 }
 
 /// It goes to the route's action instead, so that an error is never cached by it.

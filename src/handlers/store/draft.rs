@@ -1,0 +1,171 @@
+//! A file that is being uploaded, out of sight until it is whole. All but its making blocks.
+//!
+//! It ends by [`Draft::commit`] or [`Draft::discard`], never by a drop, which could be on a loop thread.
+//! One that a crash leaves is cleared by [`Store::prepare`].
+
+#![expect(clippy::disallowed_methods, reason = "runs off the loop")]
+
+use std::io;
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag};
+use nix::sys::stat::Mode;
+
+use super::checksum::Checksum;
+use super::volume::Name;
+use super::{Refusal, Shared, Store, Volume};
+use crate::handlers::files::Tagger;
+use crate::http::{Headers, Request, StatusCode};
+use crate::sys::Fd;
+
+/// A large file is synced as it grows, so that the last sync cannot outlast the client's patience.
+const SYNC_EVERY_BYTES: u64 = 256 << 20;
+
+pub(super) struct Draft {
+    store: Store,
+    name: Name,
+    conditions: Headers,
+    checksum: Checksum,
+    tagger: Tagger,
+    announced: u64,
+    written: u64,
+    /// Of the volume's `max_size`.
+    reserved: u64,
+    /// The size of the file that it will replace.
+    replaces: u64,
+    file: Option<(Fd, PathBuf)>,
+}
+
+pub(super) struct Stored {
+    pub tag: Box<str>,
+    pub is_new: bool,
+}
+
+impl Draft {
+    /// Refuses what can be refused without the disk.
+    pub fn new(
+        store: Store,
+        name: Name,
+        conditions: Headers,
+        request: &Request<'_>,
+    ) -> Result<Box<Self>, Refusal> {
+        if name.is_directory {
+            return Err(Refusal::Client(StatusCode::CONFLICT, "the name of a file cannot end in a slash"));
+        } else if request.header("Content-Range").is_some() {
+            return Err(Refusal::Client(
+                StatusCode::BAD_REQUEST,
+                "a store takes whole files, not a Content-Range",
+            ));
+        } else if request
+            .header("Content-Encoding")
+            .is_some_and(|coding| !coding.eq_ignore_ascii_case("identity"))
+        {
+            return Err(Refusal::Client(
+                StatusCode::UNSUPPORTED_MEDIA_TYPE,
+                "a store keeps no Content-Encoding",
+            ));
+        }
+        let (checksum, (tagger, announced, written, reserved, replaces, file)) =
+            (Checksum::new(request)?, Default::default());
+        Ok(Box::new(Self {
+            store,
+            name,
+            conditions,
+            checksum,
+            tagger,
+            announced,
+            written,
+            reserved,
+            replaces,
+            file,
+        }))
+    }
+
+    pub fn expecting(mut self: Box<Self>, length: Option<u64>) -> Box<Self> {
+        self.announced = length.unwrap_or(0);
+        self
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.store.0.volume.path().join(&self.name.path)
+    }
+
+    /// The first call, which may bring nothing, finds out whether the upload can succeed.
+    pub fn write(&mut self, chunks: &[Bytes]) -> Result<(), Refusal> {
+        let Shared { volume, options, .. } = &*self.store.0;
+        let size =
+            self.announced.max(self.written + chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>());
+        if [options.max_file, options.max_size].into_iter().flatten().any(|limit| size > limit) {
+            return Err(Refusal::FILE_TOO_LARGE);
+        }
+        // A body that is here already loses nothing by waiting for the check at the commit.
+        if self.file.is_none() && (chunks.is_empty() || options.max_size.is_some()) {
+            self.replaces = volume.check(&self.name, &self.conditions)?;
+        }
+        if size > self.reserved && options.max_size.is_some() {
+            volume.reserve(size - self.reserved, self.replaces, options)?;
+            self.reserved = size;
+        }
+        let (file, _) = match &mut self.file {
+            Some(file) => file,
+            none => none.insert(create(volume)?),
+        };
+        let synced_up_to = self.written / SYNC_EVERY_BYTES;
+        for chunk in chunks {
+            write_all(file, chunk)?;
+            self.checksum.update(chunk);
+            self.tagger.update(chunk, size);
+            self.written += chunk.len() as u64;
+        }
+        if options.sync && self.written / SYNC_EVERY_BYTES > synced_up_to {
+            nix::unistd::fdatasync(file)?;
+        }
+        Ok(())
+    }
+
+    pub fn commit(&mut self, trailers: &Headers) -> Result<Stored, Refusal> {
+        let Shared { volume, options, .. } = &*self.store.0;
+        self.checksum.verify(trailers)?;
+        let (file, path) = self.file.as_ref().expect("the first write has made it");
+        if options.sync {
+            nix::unistd::fsync(file)?;
+        }
+        let is_new = volume.replace(
+            &self.name,
+            &self.conditions,
+            options,
+            (self.written, &mut self.reserved),
+            |directory, leaf| nix::fcntl::renameat(AT_FDCWD, path, directory, leaf),
+        )?;
+        Ok(Stored { tag: self.tagger.finish(file)?, is_new })
+    }
+
+    pub fn discard(self: Box<Self>) {
+        self.file.map(|(_, path)| std::fs::remove_file(path));
+        self.store.0.volume.unreserve(self.reserved);
+    }
+}
+
+fn create(volume: &Volume) -> io::Result<(Fd, PathBuf)> {
+    let path = volume.drafts().join(format!("{:032x}", fastrand::u128(..)));
+    let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+    let open = || nix::fcntl::open(&path, flags, Mode::from_bits_truncate(0o666));
+    let file = match open() {
+        // Somebody has emptied the store by hand.
+        Err(Errno::ENOENT) => volume.make_drafts().and_then(|()| Ok(open()?))?,
+        file => file?,
+    };
+    Ok((Fd::file(file), path))
+}
+
+fn write_all(file: &Fd, mut bytes: &[u8]) -> nix::Result<()> {
+    while !bytes.is_empty() {
+        match nix::unistd::write(file, bytes) {
+            Err(Errno::EINTR) => {}
+            count => bytes = &bytes[count?..],
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,128 @@
+//! How full a volume is, and which of its files has been out of use for longest. It blocks.
+
+#![expect(clippy::disallowed_methods, reason = "runs off the loop")]
+
+use std::collections::{BTreeSet, HashMap};
+use std::hash::BuildHasher;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
+
+const USE_CELLS: usize = 1 << 20;
+
+/// Microseconds since 1970.
+type Time = u64;
+
+fn micros(time: SystemTime) -> Time {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as Time
+}
+
+/// When names were last read, which loops note without a lock. Names that share a cell keep each other.
+pub(super) struct Uses(Box<[AtomicU64]>, foldhash::quality::RandomState);
+
+impl Uses {
+    pub fn new() -> Self {
+        Self((0..USE_CELLS).map(|_| AtomicU64::new(0)).collect(), Default::default())
+    }
+
+    fn cell(&self, name: &[u8]) -> &AtomicU64 {
+        &self.0[self.1.hash_one(name) as usize % USE_CELLS]
+    }
+
+    pub fn note(&self, name: &[u8]) {
+        self.cell(name).store(micros(SystemTime::now()), Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// Right only once the files have been counted.
+    pub used: u64,
+    /// For uploads in progress.
+    pub reserved: u64,
+    /// Kept only where files may be evicted.
+    order: Option<Order>,
+    /// When the files may be counted again; `None` if they never were.
+    next_count: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Order {
+    by_time: BTreeSet<(Time, Arc<Path>)>,
+    by_name: HashMap<Arc<Path>, Time>,
+}
+
+impl Order {
+    fn set(&mut self, name: &Path, time: Option<Time>) {
+        if let Some((name, time)) = self.by_name.remove_entry(name) {
+            self.by_time.remove(&(time, name));
+        }
+        if let Some((name, time)) = time.map(|time| (Arc::<Path>::from(name), time)) {
+            self.by_time.insert((time, Arc::clone(&name)));
+            self.by_name.insert(name, time);
+        }
+    }
+}
+
+impl Ledger {
+    pub fn is_ready(&self, evicts: bool) -> bool {
+        self.next_count.is_some() && (self.order.is_some() || !evicts)
+    }
+
+    /// People delete files by hand, so a count is repeated before it is acted on, but seldom enough to be cheap.
+    pub fn is_stale(&self) -> bool {
+        self.next_count.is_none_or(|next| Instant::now() >= next)
+    }
+
+    pub fn count(&mut self, root: &Path, except: &Path, evicts: bool) -> io::Result<()> {
+        let (began, mut used, mut directories) = (Instant::now(), 0, vec![PathBuf::new()]);
+        let mut order = (evicts || self.order.is_some()).then(Order::default);
+        while let Some(directory) = directories.pop() {
+            let entries = match std::fs::read_dir(root.join(&directory)) {
+                // Such as `lost+found`.
+                Err(error)
+                    if matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::NotFound) =>
+                {
+                    continue;
+                }
+                entries => entries?,
+            };
+            for entry in entries.filter_map(Result::ok) {
+                let (name, Ok(found)) = (directory.join(entry.file_name()), entry.metadata()) else {
+                    continue;
+                };
+                if found.is_dir() && name != except {
+                    directories.push(name);
+                } else if found.is_file() {
+                    used += found.len();
+                    let time = micros(found.modified()?.max(found.accessed()?));
+                    order.iter_mut().for_each(|order| order.set(&name, Some(time)));
+                }
+            }
+        }
+        let rest = Duration::from_secs(1).max(began.elapsed() * 100);
+        (self.used, self.order, self.next_count) = (used, order, Some(Instant::now() + rest));
+        Ok(())
+    }
+
+    /// Notes that a file of `old` bytes has become one of `new`, or has gone.
+    pub fn note(&mut self, name: &Path, old: u64, new: Option<u64>) {
+        self.used = self.used.saturating_sub(old) + new.unwrap_or(0);
+        self.order.iter_mut().for_each(|order| order.set(name, new.map(|_| micros(SystemTime::now()))));
+    }
+
+    pub fn least_recently_used(&mut self, uses: &Uses) -> Option<Arc<Path>> {
+        let order = self.order.as_mut()?;
+        loop {
+            let (time, name) = order.by_time.first()?.clone();
+            match uses.cell(name.as_os_str().as_bytes()).load(Relaxed) {
+                read if read > time => order.set(&name, Some(read)),
+                _ => return Some(name),
+            }
+        }
+    }
+}

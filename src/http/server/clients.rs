@@ -1,0 +1,136 @@
+//! Limits for each client, kept across all the loops of a process without a lock.
+//!
+//! No client is stored. Each has two cells of a fixed table, chosen by a secret hash, and is judged by the
+//! one that shows less. So memory is bounded however many clients come, and a client is held to account
+//! for others only if it shares both of its cells with them.
+
+use std::any::Any;
+use std::hash::BuildHasher;
+use std::net::IpAddr;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+
+use super::{Request, Response, Trusted};
+use crate::net::{Address, Link};
+use crate::reactor::Loop;
+
+const CELLS_PER_ROW: usize = 1 << 17;
+
+/// So many requests in a period. A client that has been quiet may make them all at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rate {
+    /// How many.
+    pub requests: NonZeroU32,
+    /// In what time.
+    pub period: Duration,
+}
+
+/// What one client may do, past which it gets 429. Give a clone to the [`Server`](super::Server) of each loop.
+///
+/// A client is an IPv4 address or an IPv6 /64. A trusted proxy's connections are not limited, and its
+/// requests count against the clients that it names.
+#[derive(Clone)]
+pub struct ClientLimits {
+    connections: Option<(NonZeroU32, Arc<Table>)>,
+    /// A cell has the time at which its client will have its whole allowance again.
+    rate: Option<(Rate, Arc<Table>)>,
+    origin: Instant,
+}
+
+struct Table {
+    cells: Box<[AtomicU64]>,
+    hasher: std::hash::RandomState,
+}
+
+impl Table {
+    fn new() -> Arc<Self> {
+        let cells = (0..2 * CELLS_PER_ROW).map(|_| AtomicU64::new(0)).collect();
+        Arc::new(Self { cells, hasher: Default::default() })
+    }
+
+    fn cells(&self, client: IpAddr) -> [&AtomicU64; 2] {
+        let hash = match client {
+            IpAddr::V4(address) => self.hasher.hash_one(address),
+            IpAddr::V6(address) => self.hasher.hash_one(address.to_bits() >> 64),
+        };
+        [0, 1].map(|row| &self.cells[row * CELLS_PER_ROW + (hash >> (32 * row)) as usize % CELLS_PER_ROW])
+    }
+}
+
+/// Counts one connection while it lives.
+struct Seat(Arc<Table>, IpAddr);
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.cells(self.1).iter().for_each(|cell| _ = cell.fetch_sub(1, Relaxed));
+    }
+}
+
+pub(super) enum Refusal {
+    Connections,
+    /// With the time until the next request is allowed.
+    Rate(Duration),
+}
+
+impl ClientLimits {
+    /// Limits the connections that a client has open, the rate of its requests, or both.
+    pub fn new(connections: Option<NonZeroU32>, rate: Option<Rate>) -> Self {
+        Self {
+            connections: connections.map(|limit| (limit, Table::new())),
+            rate: rate.map(|rate| (rate, Table::new())),
+            origin: Instant::now(),
+        }
+    }
+
+    /// Counts `link` against its client, once. `false` if the client has too many.
+    pub(super) fn seat(&self, link: &Link, trusted: &Trusted) -> bool {
+        let Some((limit, table)) = &self.connections else { return true };
+        link.hold_for_peer(|peer: &Address| -> Option<Box<dyn Any>> {
+            let Some(client) = peer.ip().filter(|&ip| !trusted.includes(Some(ip))) else {
+                return Some(Box::new(()));
+            };
+            let [first, second] = table.cells(client).map(|cell| cell.fetch_add(1, Relaxed));
+            let seat = Box::new(Seat(Arc::clone(table), client));
+            (first.min(second) < limit.get().into()).then_some(seat)
+        })
+    }
+
+    pub(super) fn judge(&self, lp: &Loop, request: &Request<'_>) -> Option<Refusal> {
+        if !self.seat(request.link?, &request.endpoint.server.trusted.borrow()) {
+            return Some(Refusal::Connections);
+        }
+        let (rate, table) = self.rate.as_ref()?;
+        let (now, period) = ((lp.now() - self.origin).as_nanos() as u64, rate.period.as_nanos() as u64);
+        let (mut cells, cost) = (table.cells(request.client_ip()?), period / u64::from(rate.requests.get()));
+        cells.sort_by_key(|cell| cell.load(Relaxed));
+        let after = |restored: u64| restored.max(now) + cost;
+        match cells[0].fetch_update(Relaxed, Relaxed, |restored| {
+            Some(after(restored)).filter(|&next| next <= now + period)
+        }) {
+            Ok(restored) => {
+                cells[1].fetch_max(after(restored), Relaxed);
+                None
+            }
+            Err(restored) => Some(Refusal::Rate(Duration::from_nanos(after(restored) - now - period))),
+        }
+    }
+}
+
+impl Refusal {
+    pub fn send(self, lp: &mut Loop, response: Response) {
+        let (response, seconds, cause) = match self {
+            Self::Connections => (response.last(), 1, "this client has too many connections"),
+            Self::Rate(wait) => (response, wait.as_secs() + 1, "this client sends requests too fast"),
+        };
+        response.header("Retry-After", seconds.to_string()).send_error(
+            lp,
+            StatusCode::TOO_MANY_REQUESTS,
+            cause,
+        );
+    }
+}
