@@ -24,11 +24,11 @@ pub fn select(header: &[u8], length: u64) -> Selection {
     else {
         return Selection::Whole;
     };
-    let (mut selection, mut total) = (Selection::Unsatisfiable, 0u64);
+    let (mut selection, mut total) = (Selection::Unsatisfiable, 0u128);
     for spec in list(specs) {
         let Some(range) = resolve(spec, length) else { return Selection::Whole };
         if !range.is_empty() {
-            total = total.saturating_add(range.end - range.start);
+            total += u128::from(range.end - range.start);
             selection = match selection {
                 Selection::One(first) => Selection::Several(vec![first, range]),
                 Selection::Several(mut ranges) => {
@@ -39,7 +39,7 @@ pub fn select(header: &[u8], length: u64) -> Selection {
             };
         }
     }
-    if total > length { Selection::Whole } else { selection }
+    if total > length.into() { Selection::Whole } else { selection }
 }
 
 /// Empty if it lies beyond the end, and `None` if it is no range.
@@ -80,7 +80,7 @@ mod tests {
         for (header, expected) in cases {
             assert_eq!(select(header.as_bytes(), 100), expected, "{header}");
         }
-        assert_eq!(select(b"bytes=0-", 0), Whole);
+        assert_eq!([select(b"bytes=0-", 0), select(b"bytes=0-1,1-", u64::MAX)], [Whole, Whole]);
         assert_eq!(select(format!("bytes={}", "0-0,".repeat(MAX_RANGES + 1)).as_bytes(), 100), Whole);
     }
 }
