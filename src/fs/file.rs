@@ -15,7 +15,7 @@ use super::{Contents, Version, failed, paths};
 use crate::error::cancelled;
 use crate::reactor::{Callback, Loop, OpId, Steps, Stored};
 use crate::stream::{Pulled, Reader, Sink, Source, Writer};
-use crate::sys::{Completion, Fd, Op, Payload, Readiness};
+use crate::sys::{AT_POSITION, Completion, Fd, Op, Payload, Readiness};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -185,7 +185,11 @@ impl File {
         length: usize,
         done: Stored<io::Result<Bytes>>,
     ) -> OpId {
-        let op = Op::Read { file: self.fd.clone(), offset, buffer: Vec::with_capacity(length) };
+        let op = Op::Read {
+            file: self.fd.clone(),
+            offset: offset.unwrap_or(AT_POSITION),
+            buffer: Vec::with_capacity(length),
+        };
         lp.start(op, move |lp, Completion { result, payload, .. }| match (result, payload) {
             (Err(error), _) => done.call(lp, Err(failed("read", &self.path, error))),
             (_, Payload::Buffer(mut bytes)) => {
@@ -225,7 +229,11 @@ impl Writing {
         if !lp.is_pending(self.steps.id) {
             return self.end(lp, Err(cancelled()));
         }
-        let op = Op::Write { file: self.file.fd.clone(), offset: self.offset, bytes: Box::new(bytes) };
+        let op = Op::Write {
+            file: self.file.fd.clone(),
+            offset: self.offset.unwrap_or(AT_POSITION),
+            bytes: Box::new(bytes),
+        };
         self.steps.clone().await_step(lp.start(op, |lp, completion| self.written(lp, completion)));
     }
 

@@ -23,6 +23,10 @@ impl Outflow {
         Box::new(Self { reader, encoder: Encoder(framing), pulling: false })
     }
 
+    pub fn into_reader(self) -> Reader {
+        self.reader
+    }
+
     /// Asks for the next chunk if the link has room. `pulled` is to pass it to [`Self::write`].
     pub fn pull<C: 'static>(
         &mut self,

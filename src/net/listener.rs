@@ -16,7 +16,7 @@ use socket2::{SockAddr, SockRef, Socket, Type};
 
 use super::spread::{Admit, Group, Membership, Seat};
 use super::{Address, Link, Stream};
-use crate::error::context;
+use crate::error::{Notice, context};
 use crate::reactor::{Callback, Loop, OpId, Site, Subscriber};
 use crate::sys::{Completion, Fd, Op, Payload};
 
@@ -93,6 +93,7 @@ impl Listener {
             // Connections inherit these. Output is already gathered, and a lingering close would block.
             options.set_tcp_nodelay(true)?;
             options.set_linger(None)?;
+            options.set_tcp_keepalive(&super::PROBES)?;
         }
         Ok(Self { socket: Fd::socket(socket), address, group: Arc::default() })
     }
@@ -111,12 +112,23 @@ impl Listener {
         lp: &mut Loop,
         on_connection: impl FnMut(&mut Loop, Stream) + 'static,
     ) -> io::Result<OpId> {
+        self.accept_or(lp, on_connection, |_| ())
+    }
+
+    /// As [`accept`](Self::accept), and calls `on_shortage` whenever there is no descriptor to be had.
+    #[track_caller]
+    pub(crate) fn accept_or(
+        &self,
+        lp: &mut Loop,
+        on_connection: impl FnMut(&mut Loop, Stream) + 'static,
+        on_shortage: impl Fn(&mut Loop) + 'static,
+    ) -> io::Result<OpId> {
         let door = Rc::new(Door { on_connection: RefCell::new(on_connection), site: Location::caller() });
         let acceptor = Rc::new(Acceptor {
             membership: Membership::join(lp, &self.group, door)?,
             listener: self.clone(),
             accept: Cell::new(None),
-            failing: Cell::new(false),
+            on_shortage: Box::new(on_shortage),
         });
         acceptor.start(lp);
         Ok(lp.cancellable(move |lp| {
@@ -143,7 +155,7 @@ struct Acceptor {
     membership: Membership,
     /// The latest accept; `None` once cancelled.
     accept: Cell<Option<OpId>>,
-    failing: Cell<bool>,
+    on_shortage: Box<dyn Fn(&mut Loop)>,
 }
 
 impl Acceptor {
@@ -158,12 +170,14 @@ impl Subscriber for Acceptor {
         if let Payload::Fd(socket) = completion.payload {
             self.membership.place(lp, socket);
         }
-        if !completion.last {
-            self.failing.set(false);
-        } else if self.accept.get().is_some() {
+        if completion.last && self.accept.get().is_some() {
             match completion.result {
                 Err(error) if error.raw_os_error() != Some(libc::ECONNABORTED) => {
-                    if !self.failing.replace(true) {
+                    static FAILING: Notice = Notice::new();
+                    if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+                        (self.on_shortage)(lp);
+                    }
+                    if FAILING.is_due() {
                         tracing::warn!("cannot accept on {}: {error}; clients wait", self.listener.address);
                     }
                     lp.set_timeout(RETRY_AFTER, move |lp| _ = self.accept.get().map(|_| self.start(lp)));

@@ -69,7 +69,7 @@ impl<'a> CleanPath<'a> {
     /// a segment, and take a backslash or an escaped slash for a slash.
     ///
     /// # Errors
-    /// For a broken escape, a NUL, or a `..` that climbs above the top in any reading.
+    /// For a broken escape, a NUL, or a `..` that climbs above the top or stands with an escaped separator.
     pub fn readings(raw: &str) -> Result<Vec<Vec<u8>>, InvalidPath> {
         let segments = raw.as_bytes().strip_prefix(b"/").ok_or(RELATIVE)?;
         let has = |bytes: &[u8]| segments.iter().any(|byte| bytes.contains(byte));
@@ -91,6 +91,19 @@ impl<'a> CleanPath<'a> {
                     byte => texts.iter_mut().for_each(|text| text.push(byte.unwrap_or(b'/'))),
                 }
             }
+        }
+        // A URL parser takes what follows two slashes for a host.
+        let is_slash = |byte: &u8| b"/\\".contains(byte);
+        if segments.first().is_some_and(is_slash) {
+            let after_host = texts[0].iter().copied().skip_while(is_slash).skip_while(|byte| !is_slash(byte));
+            texts.push([b'/'].into_iter().chain(after_host.skip(1)).collect());
+        }
+        // A server may tell these from their plain forms, and each way to do so moves where a `..` lands.
+        let is_separator =
+            |escape: &[u8]| [b"%2f", b"%3b", b"%5c"].iter().any(|known| escape.eq_ignore_ascii_case(*known));
+        let mut names = texts.iter().flat_map(|text| text.split(|byte| is_slash(byte) || *byte == b';'));
+        if segments.windows(3).any(is_separator) && names.any(|name| name == b"..") {
+            return Err(InvalidPath("has both a `..` and an escaped separator"));
         }
         let habits = (0..16).map(|bits: u8| [1, 2, 4, 8].map(|bit| bits & bit != 0));
         let each = texts.iter().flat_map(|text| habits.clone().map(|habits| read_as(text, habits)));

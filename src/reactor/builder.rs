@@ -12,7 +12,7 @@ use super::guard::{self, Guard, Reporter};
 use super::offload::Jobs;
 use super::remote::Inbox;
 use super::{Loop, Remote, Site, Stall};
-use crate::sys::{Driver, Slots};
+use crate::sys::{Backend, Driver, Slots};
 
 /// Runs `main` on a new loop, and then the loop until nothing is pending.
 ///
@@ -27,7 +27,7 @@ use crate::sys::{Driver, Slots};
 /// ```
 ///
 /// # Errors
-/// If the kernel refuses a ring, with the cause and the fix; or if this thread already runs a loop.
+/// If this thread already runs a loop, or the process is out of descriptors or threads.
 ///
 /// # Panics
 /// If a callback does, once the loop has cancelled and reaped what was in flight.
@@ -48,6 +48,7 @@ pub struct Builder {
     stall_threshold: Option<Duration>,
     on_stall: Reporter,
     survives_panics: bool,
+    backend: Backend,
 }
 
 impl Default for Builder {
@@ -63,7 +64,14 @@ impl Builder {
             stall_threshold: Some(Duration::from_millis(100)),
             on_stall: Arc::new(guard::log),
             survives_panics: false,
+            backend: Backend::Auto,
         }
+    }
+
+    /// Chooses between io_uring and epoll. By default, epoll is used only where io_uring is refused.
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.backend = backend;
+        self
     }
 
     /// How long a callback may run before it is reported: 100 ms by default. `None` turns the guard off.
@@ -132,11 +140,12 @@ impl Builder {
 
     fn build(&self) -> io::Result<Loop> {
         // First, since it is what refuses a second loop on this thread.
-        let driver = Driver::new()?;
+        let driver = Driver::new(self.backend)?;
         let inbox = Inbox::new()?;
         let mut lp = Loop {
             dropped: DropQueue::open(),
             deferred: VecDeque::new(),
+            starved: VecDeque::new(),
             timers: Default::default(),
             store: Default::default(),
             jobs: Jobs::new(inbox.mailbox())?,

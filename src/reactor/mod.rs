@@ -8,7 +8,6 @@ mod callback;
 mod guard;
 mod offload;
 mod ops;
-mod pool;
 mod remote;
 mod signal;
 mod store;
@@ -32,16 +31,20 @@ pub use signal::Signal;
 pub use store::Key;
 pub use timers::TimerId;
 
-use crate::sys::{Driver, Slots};
+use crate::sys::{Backend, Driver, Slots};
 
 /// How many deferred callbacks may follow on from each other before I/O gets its turn.
 const DEFERRED_CHAIN: usize = 1024;
+/// Fewer than there are receive buffers, or most of a crowd would fail again in every turn.
+const STARVED_PER_TURN: usize = 256;
 
 /// The event loop of this thread. Every callback is lent it.
 pub struct Loop {
     // Fields drop in this order. The driver comes late, to close what the others held.
     dropped: callback::DropQueue,
     deferred: VecDeque<Stored<()>>,
+    /// Receives that found no buffer.
+    starved: VecDeque<Stored<()>>,
     timers: timers::Timers,
     store: store::Store,
     jobs: offload::Jobs,
@@ -94,6 +97,21 @@ impl Loop {
         self.lag
     }
 
+    /// What the loop runs on: never [`Backend::Auto`].
+    pub fn backend(&self) -> Backend {
+        self.driver.backend().0
+    }
+
+    /// Why io_uring was refused and how to allow it, if the loop has fallen back to epoll.
+    pub fn refusal(&self) -> Option<&io::Error> {
+        self.driver.backend().1
+    }
+
+    /// Calls `retry` in a later turn, when it is its turn for a receive buffer.
+    pub(crate) fn await_buffers(&mut self, retry: impl FnOnce(&mut Loop) + 'static) {
+        self.starved.push_back(Stored::new(|lp, ()| retry(lp)));
+    }
+
     /// Counts what the loop holds.
     pub fn stats(&self) -> Stats {
         Stats {
@@ -130,7 +148,7 @@ impl Loop {
     }
 
     fn has_deferred(&self) -> bool {
-        !self.deferred.is_empty() || !self.dropped.is_empty()
+        !(self.deferred.is_empty() && self.dropped.is_empty() && self.starved.is_empty())
     }
 
     fn turn(&mut self) -> io::Result<()> {
@@ -140,6 +158,9 @@ impl Loop {
         while let Some((waiter, completion)) = self.driver.next() {
             let waiter = ops::Waiter::claim(waiter);
             self.dispatch(|lp| waiter.complete(lp, completion));
+        }
+        if !self.starved.is_empty() {
+            self.deferred.extend(self.starved.drain(..self.starved.len().min(STARVED_PER_TURN)));
         }
         self.read_inbox();
         self.run_timers(due);

@@ -12,29 +12,37 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::pool::{Job, Pool};
-use super::remote::Mailbox;
+use super::remote::{Mailbox, Message};
 use super::{Callback, Loop, OpId, Stored};
 use crate::error::cancelled;
-use crate::sys::{Slots, Ticket};
+use crate::sys::{Job, Pool, Slots, Ticket};
 
 /// Jobs that may be pending on one loop.
 const MAX_JOBS: usize = 1 << 20;
+/// For jobs that have no lane, and for all jobs. What lies between lets dozens of lanes hang.
+const COMMON_THREADS: usize = 256;
+const MAX_THREADS: usize = 2048;
 
 pub(super) struct Jobs {
     pool: Pool,
     pending: Slots<Pending>,
     awaited: usize,
     pushed: bool,
+    common: Lane,
     computing: Lane,
     resolving: Lane,
 }
 
 struct Pending {
-    job: Arc<dyn Job>,
+    job: Arc<dyn Withdraw>,
     /// Gone once the job is cancelled.
     done: Option<Stored<()>>,
-    lane: Option<Lane>,
+    lane: Lane,
+}
+
+trait Withdraw: Job {
+    /// `true` if the job had not begun, and now never will.
+    fn withdraw(&self) -> bool;
 }
 
 /// A share of the pool. Jobs in one lane take only so many threads, so that they cannot starve the rest.
@@ -110,7 +118,9 @@ impl<W: FnOnce() -> T + Send, T: Send> Job for Task<W, T> {
             *self.result.lock().expect("nothing panics under it") = Some(result);
         }
     }
+}
 
+impl<W: FnOnce() -> T + Send, T: Send> Withdraw for Task<W, T> {
     /// What the work holds is let go now, since its turn on a stalled lane may never come.
     fn withdraw(&self) -> bool {
         !self.claimed.swap(true, Ordering::Relaxed) && take(&self.work).is_some()
@@ -120,10 +130,11 @@ impl<W: FnOnce() -> T + Send, T: Send> Job for Task<W, T> {
 impl Jobs {
     pub fn new(results: Arc<Mailbox>) -> io::Result<Self> {
         Ok(Self {
-            pool: Pool::new(results)?,
+            pool: Pool::new(MAX_THREADS, move |ticket| _ = results.send(Message::JobEnded(ticket)))?,
             pending: Slots::default(),
             awaited: 0,
             pushed: false,
+            common: Lane::new(COMMON_THREADS, MAX_JOBS),
             computing: Lane::new(2, 65_536),
             resolving: Lane::new(32, 16_384),
         })
@@ -146,7 +157,7 @@ impl Jobs {
 
     fn push(&mut self, ticket: Ticket) {
         let pending = self.pending.get_mut(ticket).expect("a job is pending until it has run");
-        self.pool.push(ticket, Arc::clone(&pending.job));
+        self.pool.push(ticket, pending.job.clone());
         self.pushed = true;
     }
 }
@@ -156,7 +167,7 @@ impl Loop {
     /// clog the loop: long computations, and libraries that block.
     ///
     /// The result is an error if `work` panics, if the job is cancelled before it begins, or if 2^20 jobs
-    /// are pending already. A loop has up to 256 threads, started as needed.
+    /// are pending already. Up to 256 such jobs run at once on a loop, on threads that are started as needed.
     #[track_caller]
     pub fn offload<T: Send + 'static>(
         &mut self,
@@ -185,7 +196,8 @@ impl Loop {
         work: impl FnOnce() -> T + Send + 'static,
         done: impl Callback<io::Result<T>>,
     ) -> OpId {
-        if self.jobs.len() >= MAX_JOBS || lane.is_some_and(Lane::is_full) {
+        let lane = lane.unwrap_or(&self.jobs.common).clone();
+        if self.jobs.len() >= MAX_JOBS || lane.is_full() {
             return self
                 .fail(io::Error::new(io::ErrorKind::ResourceBusy, "too many jobs wait for a thread"), done);
         }
@@ -194,9 +206,9 @@ impl Loop {
         let job = Arc::clone(&task);
         let done =
             Stored::new(move |lp, ()| done(lp, take(&task.result).unwrap_or_else(|| Err(cancelled()))));
-        let ticket = self.jobs.pending.insert(Pending { job, done: Some(done), lane: lane.cloned() });
+        let ticket = self.jobs.pending.insert(Pending { job, done: Some(done), lane: lane.clone() });
         self.jobs.awaited += 1;
-        if lane.is_none_or(|lane| lane.enter(ticket)) {
+        if lane.enter(ticket) {
             self.jobs.push(ticket);
         }
         OpId(ticket)
@@ -224,7 +236,7 @@ impl Loop {
 
     pub(super) fn finish_job(&mut self, ticket: Ticket) {
         let Some(Pending { done, lane, .. }) = self.jobs.pending.remove(ticket) else { return };
-        if let Some(next) = lane.and_then(|lane| lane.leave()) {
+        if let Some(next) = lane.leave() {
             self.jobs.push(next);
         }
         if let Some(done) = done {

@@ -8,15 +8,19 @@ use std::io;
 use std::mem;
 use std::time::{Duration, Instant};
 
+#[cfg(feature = "faults")]
+use super::faults::Kernel;
 use super::fd::Orphanage;
-use super::ring::{Reaped, Ring};
-use super::{Completion, Op, Payload, Slots, Ticket, refusal};
+#[cfg(not(feature = "faults"))]
+use super::kernel::Kernel;
+use super::kernel::{Reaped, Shape};
+use super::{Backend, Completion, Op, Payload, Slots, Ticket};
 
 /// How long a drop waits for cancelled operations. A hung mount can hold one for ever.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 
 pub(crate) struct Driver<T> {
-    ring: Ring,
+    kernel: Kernel,
     /// An empty slot stands for the closing of a file.
     slots: Slots<Option<Slot<T>>>,
     reaped: VecDeque<Reaped>,
@@ -38,11 +42,16 @@ pub(crate) enum Event<'a, T> {
 }
 
 impl<T> Driver<T> {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(backend: Backend) -> io::Result<Self> {
         let orphans = Orphanage::open().ok_or_else(|| io::Error::other("this thread already runs a loop"))?;
         // SAFETY: `drop` waits for every operation, or else leaks what they use.
-        let ring = unsafe { Ring::new() }.map_err(refusal::explain)?;
-        Ok(Self { ring, slots: Slots::default(), reaped: VecDeque::new(), awaited: 0, orphans })
+        let kernel = unsafe { Kernel::new(backend, Shape::USUAL) }?;
+        Ok(Self { kernel, slots: Slots::default(), reaped: VecDeque::new(), awaited: 0, orphans })
+    }
+
+    /// What it runs on, and why not on the ring, if that was refused.
+    pub fn backend(&self) -> (Backend, Option<&io::Error>) {
+        self.kernel.backend()
     }
 
     #[inline]
@@ -51,7 +60,7 @@ impl<T> Driver<T> {
         let ticket = self.slots.insert(Some(Slot { op, callback, awaited: true }));
         let Some(Some(slot)) = self.slots.get_mut(ticket) else { unreachable!("just inserted") };
         // SAFETY: the slot keeps the operation, untouched, until `next` sees its last completion.
-        unsafe { self.ring.start(ticket, &mut slot.op) };
+        unsafe { self.kernel.start(ticket, slot.op.describe()) };
         ticket
     }
 
@@ -59,7 +68,7 @@ impl<T> Driver<T> {
     pub fn cancel(&mut self, ticket: Ticket) -> bool {
         let in_flight = matches!(self.slots.get_mut(ticket), Some(Some(_)));
         if in_flight {
-            self.ring.cancel(ticket);
+            self.kernel.cancel(ticket);
         }
         in_flight
     }
@@ -83,15 +92,15 @@ impl<T> Driver<T> {
     /// Submits what was started, waits up to `timeout`, and copies the completions out for `next`.
     pub fn wait(&mut self, timeout: Option<Duration>) -> io::Result<()> {
         self.close_orphans();
-        self.ring.enter(timeout)?;
-        self.ring.reap(&mut self.reaped);
-        Ok(())
+        let describe = |ticket| Some(self.slots.get_mut(ticket)?.as_mut()?.op.describe());
+        // SAFETY: as in `start`, a slot keeps what its description points at.
+        unsafe { self.kernel.turn(timeout, &mut self.reaped, describe) }
     }
 
     fn close_orphans(&mut self) {
         while let Some(orphan) = self.orphans.next() {
             let ticket = orphan.may_block.then(|| self.slots.insert(None));
-            self.ring.close(orphan.fd, ticket);
+            self.kernel.close(orphan.fd, ticket);
         }
     }
 
@@ -130,14 +139,14 @@ impl<T> Driver<T> {
     /// Cancels everything and drops each callback, uncalled, as its operation ends.
     fn drain(&mut self) {
         for (ticket, _) in self.slots.iter().filter(|(_, slot)| slot.is_some()) {
-            self.ring.cancel(ticket);
+            self.kernel.cancel(ticket);
         }
         let deadline = Instant::now() + DRAIN_TIME;
         loop {
             while self.next().is_some() {}
             self.close_orphans();
             let patience = if self.slots.is_empty() {
-                self.ring.has_unsubmitted().then_some(Duration::ZERO)
+                self.kernel.has_unsubmitted().then_some(Duration::ZERO)
             } else {
                 Some(deadline.saturating_duration_since(Instant::now()))
             };
@@ -157,7 +166,7 @@ impl<T> Drop for Driver<T> {
             fn drop(&mut self) {
                 if !self.0.slots.is_empty() {
                     mem::forget(mem::take(&mut self.0.slots));
-                    self.0.ring.leak_buffers();
+                    self.0.kernel.leak_buffers();
                 }
             }
         }

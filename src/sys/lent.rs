@@ -22,6 +22,8 @@ pub(super) struct BufferRing {
     /// The ring's entries, then the buffers. Untouched pages cost nothing.
     memory: NonNull<u8>,
     count: u16,
+    /// Used only without a ring, which keeps its own.
+    head: Cell<u16>,
     tail: Cell<u16>,
 }
 
@@ -29,21 +31,42 @@ impl BufferRing {
     pub const GROUP: u16 = 0;
 
     /// `count` is a power of two.
-    ///
-    /// # Safety
-    /// The result must be kept until no receive is in flight on `ring`.
-    pub unsafe fn register(ring: &Submitter<'_>, count: u16) -> io::Result<Rc<Self>> {
+    pub fn new(count: u16) -> io::Result<Rc<Self>> {
         assert!(count.is_power_of_two());
         // SAFETY: the layout's size is not zero.
         let memory = NonNull::new(unsafe { alloc::alloc(Self::layout(count)) });
         let memory = memory.ok_or(io::ErrorKind::OutOfMemory)?;
         // SAFETY: the entries are the start of the allocation.
         unsafe { memory.cast::<BufRingEntry>().write_bytes(0, count.into()) };
-        let buffers = Rc::new(Self { memory, count, tail: Cell::new(0) });
-        // SAFETY: the entries are page-aligned, and the caller keeps them for as long as they are used.
-        unsafe { ring.register_buf_ring_with_flags(memory.as_ptr() as u64, count, Self::GROUP, 0)? };
+        let buffers = Rc::new(Self { memory, count, head: Cell::new(0), tail: Cell::new(0) });
         (0..count).for_each(|id| buffers.give_back(id));
         Ok(buffers)
+    }
+
+    /// # Safety
+    /// `self` must be kept until no receive is in flight on `ring`.
+    pub unsafe fn register(&self, ring: &Submitter<'_>) -> io::Result<()> {
+        // SAFETY: the entries are page-aligned, and the caller keeps them for as long as they are used.
+        unsafe { ring.register_buf_ring_with_flags(self.memory.as_ptr() as u64, self.count, Self::GROUP, 0) }
+    }
+
+    /// Does the kernel's part: gives the next buffer to `receive`, and lends it if that returns a count.
+    ///
+    /// # Safety
+    /// `receive` must write as many bytes as it returns, and the buffers must not be registered.
+    pub unsafe fn fill(self: &Rc<Self>, receive: impl FnOnce(*mut u8, u32) -> i32) -> (i32, Option<Lent>) {
+        let head = self.head.get();
+        if head == self.tail.get() {
+            return (-libc::ENOBUFS, None);
+        }
+        // SAFETY: the index is within the ring, and `give_back` has written that entry.
+        let id =
+            unsafe { self.memory.cast::<BufRingEntry>().add(usize::from(head & (self.count - 1))).as_ref() }
+                .bid();
+        let result = receive(self.buffer(id), Lent::CAPACITY as u32);
+        self.head.set(head.wrapping_add((result > 0).into()));
+        // SAFETY: the buffer has just left the ring, with that many bytes.
+        (result, (result > 0).then(|| unsafe { self.lend(id, result as usize) }))
     }
 
     fn entry_bytes(count: u16) -> usize {
@@ -83,7 +106,7 @@ impl BufferRing {
 
 impl Drop for BufferRing {
     fn drop(&mut self) {
-        // SAFETY: this is the allocation from `register`, whose contract says the kernel is done with it.
+        // SAFETY: this is the allocation from `new`, and by the terms of `register` the kernel is done with it.
         unsafe { alloc::dealloc(self.memory.as_ptr(), Self::layout(self.count)) }
     }
 }

@@ -5,24 +5,32 @@
 //! kernel's last word on it.
 #![allow(unsafe_code)]
 
+mod call;
 mod driver;
+#[cfg(feature = "faults")]
+pub mod faults;
 mod fd;
+mod kernel;
 mod lent;
 mod location;
 mod op;
 mod outgoing;
+mod poller;
+mod pool;
 mod refusal;
 mod ring;
 mod slots;
 mod thread;
 mod thunk;
 
+pub(crate) use call::AT_POSITION;
 pub(crate) use driver::{Driver, Event};
 pub(crate) use fd::Fd;
+pub use kernel::Backend;
 pub(crate) use lent::Lent;
 pub(crate) use location::AtomicLocation;
 pub(crate) use op::{Completion, Op, Payload, Readiness};
 pub(crate) use outgoing::Outgoing;
+pub(crate) use pool::{Job, Pool};
 pub(crate) use slots::{Slots, Ticket};
-pub(crate) use thread::become_background_thread;
 pub(crate) use thunk::Thunk;

@@ -47,15 +47,15 @@ pub(crate) enum Op {
         flags: i32,
         mode: u32,
     },
-    /// Appends to `buffer`, within its capacity. No offset means the file's own position.
+    /// Appends to `buffer`, within its capacity. The offset may be [`AT_POSITION`](super::AT_POSITION).
     Read {
         file: Fd,
-        offset: Option<u64>,
+        offset: u64,
         buffer: Vec<u8>,
     },
     Write {
         file: Fd,
-        offset: Option<u64>,
+        offset: u64,
         bytes: Box<Bytes>,
     },
     Sync {

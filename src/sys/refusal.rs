@@ -20,7 +20,7 @@ fn advise(errno: Option<i32>, disabled: &str, status: &str) -> &'static str {
         }
         (Some(libc::EPERM | libc::ENOSYS), _) if filtered => {
             "; a seccomp filter refuses it, as the default ones of Docker and containerd do. \
-             Allow io_uring_setup, io_uring_enter and io_uring_register in the profile"
+             Allow io_uring_setup, io_uring_enter and io_uring_register in the profile, as ringloop's seccomp.json does"
         }
         (Some(libc::EPERM | libc::EACCES), _) => {
             "; a security policy refuses it. Allow io_uring for this program in SELinux or AppArmor"

@@ -191,6 +191,10 @@ fn an_idle_server_does_not_wake() {
 }
 
 #[test]
-fn doctor_finds_the_ring() {
-    assert!(finish(Command::new(PROGRAM).arg("doctor")).unwrap().contains("ok    io_uring works"));
+fn doctor_says_whether_there_is_a_ring() {
+    let has_ring = ringloop::Builder::new().backend(ringloop::Backend::IoUring).run(|_| ()).is_ok();
+    assert_eq!(
+        finish(Command::new(PROGRAM).arg("doctor")).unwrap().contains("ok    io_uring works"),
+        has_ring
+    );
 }

@@ -59,7 +59,7 @@ fn a_node_backend_has_websockets_events_and_trailers() {
         let daemon = home.serve(&route);
         assert!(finish(node(CLIENT).arg(daemon.url("/app"))).unwrap().contains("closed with 1000"));
         let frames =
-            finish(Command::new("nghttp").args(["-v", "-d", "/proc/version", &daemon.url("/app/trailers")]))
+            finish(Command::new("nghttp").args(["-v", "-d", "Cargo.toml", &daemon.url("/app/trailers")]))
                 .unwrap();
         assert!(frames.contains("sum: 42"), "{frames}");
         assert!(!daemon.stop().contains("ERROR"));

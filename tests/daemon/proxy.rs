@@ -98,11 +98,15 @@ over_each_protocol!(
 fn a_large_post_and_odd_names_pass_unchanged(protocol: Protocol) {
     let home = Home::over(protocol);
     let daemon = home.serve(&route(&Upstream::new().echo("a")));
-    let (target, headers) = ("/api/a%2Fb/./%7e?q=[1]&r=%zz", ["my_name: 1", "cookie: a=1", "cookie: b=2"]);
+    let (target, headers) =
+        ("/api/a%2Fb/./%7e?q=[1]&r=%zz", ["date: then", "my_name: 1", "cookie: a=1", "cookie: b=2"]);
     for body in [noise(2_000_000, 1), noise(10, 2)] {
         let reply = protocol.send(daemon.addresses[0], "POST", target, &headers, &body).unwrap();
         assert_eq!(reply.header("Line"), format!("POST {target} HTTP/1.1"));
-        assert_eq!([reply.header("Seen-my_name"), reply.header("Seen-Cookie")], ["1", "a=1; b=2"]);
+        assert_eq!(
+            ["Seen-date", "Seen-my_name", "Seen-Cookie"].map(|name| reply.header(name)),
+            ["then", "1", "a=1; b=2"]
+        );
         assert_eq!(
             reply.header("Seen-X-Forwarded-Proto"),
             if protocol.is_secure() { "https" } else { "http" }
@@ -232,6 +236,10 @@ fn a_path_that_could_take_another_route_is_refused() {
         "/api//a/b/admin",
         "/api/a/b//../admin",
         "/api/%00",
+        "/api/a/b/.%3B/..;/admin",
+        "/api/a/b/c%5Cd\\..\\admin",
+        "//host/api",
+        "/v%20%C3%A9//host/x",
         "/v%20%C3%A9/../v%20%C3%A9/x",
     ];
     refused.iter().for_each(|target| assert_eq!(daemon.get(target).status, 400, "{target}"));
@@ -464,6 +472,40 @@ fn an_upstream_can_be_a_unix_socket_or_speak_tls() {
     let mut untrusting = home.serve(&route(&url));
     assert_eq!(untrusting.get("/api").status, 502);
     untrusting.process.says("certificate");
+}
+
+#[test]
+fn a_stalled_handshake_gives_way_to_the_next_upstream_with_the_body() {
+    let (home, silent) = (Home::new(), Upstream::new());
+    let upstreams = format!("[{}, {}]", silent.url().replace("http", "https"), Upstream::new().echo("b"));
+    let daemon = home.serve(&(route(&upstreams) + "upstream_timeout = \"500ms\""));
+    assert!(daemon.wire().post("/api", "a/b", noise(100_000, 1)).body == noise(100_000, 1));
+}
+
+#[test]
+fn an_answer_that_comes_with_a_reset_in_mid_upload_is_passed_on() {
+    let (home, upstream) = (Home::new(), Upstream::new());
+    let daemon = home.serve(&route(&upstream.url()));
+    for _ in 0..20 {
+        let (mut client, mut server) = relayed(&daemon, &upstream, "PUT", &["Content-Length: 1000000000"]);
+        let mut sender = client.0.get_ref().try_clone().unwrap();
+        std::thread::spawn(move || (0..300).try_for_each(|_| sender.write_all(&[0; 65_536])));
+        server.0.read_exact(&mut vec![0; 1 << 20]).unwrap();
+        server.send("HTTP/1.1 413 No\r\nContent-Length: 0\r\n\r\n");
+        drop(server);
+        assert_eq!(client.head().status, 413);
+    }
+}
+
+#[test]
+fn a_tunnel_that_its_client_has_left_ends_though_the_upstream_keeps_it() {
+    let (home, upstream) = (Home::new(), Upstream::new());
+    let daemon = home.start(&format!("limits.send_timeout = \"200ms\"\n{SITE}{}", route(&upstream.url())));
+    let (mut client, mut server) = relayed(&daemon, &upstream, "GET", &["Connection: Upgrade", "Upgrade: a"]);
+    server.send("HTTP/1.1 101 Go\r\nConnection: upgrade\r\nUpgrade: a\r\n\r\n");
+    client.head();
+    drop(client);
+    eventually(|| home.ringloop("status", &[]).unwrap().contains("connections  0"));
 }
 
 #[test]

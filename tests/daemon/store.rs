@@ -174,6 +174,7 @@ fn a_digest_is_checked_in_the_head_or_the_trailers() {
         let head = request("PUT", "/s/a", &["Transfer-Encoding: chunked", "Trailer: Content-Digest"]);
         daemon.wire().send(format!("{head}5\r\n{body}\r\n0\r\n{DIGEST}\r\n\r\n")).reply().status
     };
+    assert_eq!(put(&daemon, "a", &["Trailer: Content-Digest"], "hello").status, 400);
     assert_eq!((trailed("hullo"), files(&home).len()), (400, 0));
     assert_eq!([trailed("hello"), put(&daemon, "a", &[DIGEST], "hello").status], [201, 204]);
 }
@@ -208,6 +209,27 @@ fn eviction_takes_the_least_recently_used_and_only_for_a_whole_upload() {
     eventually(|| files(&home) == ["a", "b", "c"]);
     assert_eq!([put(&daemon, "d", &[], [0; 15]).status, put(&daemon, "e", &[], [0; 31]).status], [201, 413]);
     assert_eq!(files(&home), ["a", "d"]);
+    // One that has been deleted by hand costs no other its place.
+    std::fs::remove_file(home.path("store/a")).unwrap();
+    assert_eq!(
+        (put(&daemon, "e/f/g", &[], [0; 15]).status, files(&home)),
+        (201, vec!["d".into(), "e/f/g".into()])
+    );
+    assert!(put(&daemon, "h", &[], [0; 30]).status == 201 && !home.path("store/e").exists());
+}
+
+#[test]
+fn empty_files_and_directories_count_too() {
+    for (evict, status) in [(false, 507), (true, 201)] {
+        let home = Home::new();
+        (0..4094).for_each(|name| _ = home.write(format!("store/{name}"), ""));
+        let daemon = serve(&home, &format!("{OPEN}max_size = 30\nevict = {evict}"));
+        assert_eq!([put(&daemon, "a/b", &[], "").status, put(&daemon, "c", &[], "").status], [201, status]);
+        assert_eq!(
+            (daemon.send("MKCOL", "/s/d", &[]).status, files(&home).len()),
+            (status, 4095 - usize::from(evict))
+        );
+    }
 }
 
 #[test]
@@ -285,7 +307,13 @@ fn no_path_leads_out_of_the_store_or_through_a_file() {
 fn an_upload_cannot_act_as_a_page_or_as_another_file() {
     let home = Home::new();
     let daemon = serve(&home, OPEN);
-    for (name, media_type) in [("a.HTML", "text/plain"), ("a.js", "text/plain"), ("a.svg", "image/svg")] {
+    for (name, media_type) in [
+        ("a.HTML", "text/plain"),
+        ("a.js", "text/plain"),
+        ("a.jsm", "text/plain"),
+        ("a.xht", "text/plain"),
+        ("a.svg", "image/svg"),
+    ] {
         put(&daemon, name, &[], "<script>".repeat(100));
         put(&daemon, &format!("{name}.gz"), &[], "other");
         let reply = daemon.get_with(&format!("/s/{name}"), &["Accept-Encoding: gzip"]);

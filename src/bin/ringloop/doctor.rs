@@ -30,9 +30,14 @@ fn ring() -> (String, Verdict) {
     let kernel = nix::sys::utsname::uname()
         .map(|name| name.release().to_string_lossy().into_owned())
         .unwrap_or_default();
-    match ringloop::run(|lp| lp.defer(|_| ())) {
-        Ok(()) => (format!("io_uring works on Linux {kernel}"), Verdict::Good),
-        Err(error) => (format!("on Linux {kernel}, {error}"), Verdict::Bad),
+    let mut refusal = None;
+    match (ringloop::run(|lp| refusal = lp.refusal().map(ToString::to_string)), refusal) {
+        (Ok(()), None) => (format!("io_uring works on Linux {kernel}"), Verdict::Good),
+        (Ok(()), Some(refusal)) => (
+            format!("on Linux {kernel}, ringloop runs on epoll, which costs more CPU"),
+            Verdict::Weak(refusal),
+        ),
+        (Err(error), _) => (format!("on Linux {kernel}, no loop starts: {error}"), Verdict::Bad),
     }
 }
 

@@ -3,8 +3,8 @@
 use std::fmt::{self, Display, Write};
 use std::time::Duration;
 
-use ringloop::Stats;
 use ringloop::http::Record;
+use ringloop::{Backend, Stats};
 use serde::Serialize;
 
 /// The upper bounds of the latency histogram.
@@ -37,6 +37,8 @@ pub struct Sample {
     pub traffic: Traffic,
     pub stats: Stats,
     pub lag: Duration,
+    pub backend: Backend,
+    pub refusal: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -48,6 +50,10 @@ pub struct Status {
     pub uptime_seconds: u64,
     pub listening: Vec<String>,
     pub certificates: Vec<crate::certificates::Summary>,
+    /// `epoll` if any worker runs on it.
+    pub backend: &'static str,
+    /// Why io_uring was refused, and the fix.
+    pub backend_refusal: Option<String>,
     pub workers: usize,
     pub connections: usize,
     pub requests: u64,
@@ -79,6 +85,8 @@ impl Display for Status {
         writeln!(out, "config       {}", self.config)?;
         writeln!(out, "listening    {}", self.listening.join(", "))?;
         self.certificates.iter().try_for_each(|certificate| writeln!(out, "{certificate}"))?;
+        let refusal = self.backend_refusal.as_ref().map(|refusal| format!(": {refusal}"));
+        writeln!(out, "backend      {}{}", self.backend, refusal.unwrap_or_default())?;
         writeln!(out, "workers      {}, with {} stalls", self.workers, self.stalls)?;
         writeln!(out, "connections  {}", self.connections)?;
         writeln!(out, "requests     {}", self.requests)?;

@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ringloop::handlers::files::{Cache, Files};
@@ -28,6 +30,10 @@ pub struct Worker {
 
 impl Worker {
     pub fn start(lp: &mut Loop, cache: &Cache, log: Outlet) -> Handle {
+        static REPORTED: AtomicBool = AtomicBool::new(false);
+        if let Some(refusal) = lp.refusal().filter(|_| !REPORTED.swap(true, Relaxed)) {
+            tracing::warn!("running on epoll, which costs more CPU: {refusal}");
+        }
         let routers = Rc::<RefCell<Vec<(Address, Router)>>>::default();
         let table = Rc::clone(&routers);
         let server = http::create_server(move |lp, request, response| {
@@ -88,6 +94,8 @@ impl Worker {
             traffic: self.traffic.borrow().clone(),
             stats: lp.stats(),
             lag: lp.lag(),
+            backend: lp.backend(),
+            refusal: lp.refusal().map(ToString::to_string),
         }
     }
 

@@ -38,6 +38,8 @@ pub struct Options {
     pub cache_control: String,
     /// Serve names that start with a dot. A listing still leaves them out.
     pub dot_names: bool,
+    /// Serve pages and scripts as plain text, so that no page can load them and no visitor be misled.
+    pub code_as_text: bool,
 }
 
 impl Default for Options {
@@ -54,6 +56,7 @@ impl Default for Options {
             error_pages: HashMap::new(),
             cache_control: "no-cache".into(),
             dot_names: false,
+            code_as_text: false,
         }
     }
 }

@@ -53,6 +53,7 @@ impl Maker<'_, '_> {
     pub fn make(mut self, target: &Target) -> Result<Option<Made>, Stop> {
         let options = &self.order.root.options;
         let media = MediaType::of(&target.name, &options.types);
+        let media = if options.code_as_text { media.inert() } else { media };
         let plain = Opened::new(&target.real_path)?;
         let plain_stamp = plain.stamp;
         let varies = options.compress && media.may_have_siblings();

@@ -57,6 +57,17 @@ impl<'a> MediaType<'a> {
         Self(known.or_else(|| mime_guess::from_ext(&extension).first_raw()).unwrap_or(OPAQUE))
     }
 
+    pub fn inert(self) -> Self {
+        if ["html", "javascript", "ecmascript", "jscript", "livescript"]
+            .iter()
+            .any(|code| self.0.contains(code))
+        {
+            Self("text/plain")
+        } else {
+            self
+        }
+    }
+
     pub fn header_value(&self) -> Cow<'a, str> {
         if self.0.starts_with("text/") && !self.0.contains(';') {
             format!("{}; charset=utf-8", self.0).into()

@@ -54,7 +54,8 @@ pub(super) fn onward(request: &Request<'_>, prefix: &str, pass_host: bool) -> He
         // A trusted proxy may not have replaced a spelling with `_`, and this one's lists go on below.
         let is_unfounded = is_forwarding(name)
             && (!trusted || name.contains('_') || is("x-forwarded-for") || is("forwarded"));
-        if !is_rewritten && !is_unfounded && !is_hop_by_hop(name, &options) {
+        // Only a response's `Date` is ours to write, and signatures cover a request's.
+        if is("date") || !(is_rewritten || is_unfounded || is_hop_by_hop(name, &options)) {
             out.push(name, value);
         }
     }

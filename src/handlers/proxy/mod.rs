@@ -18,14 +18,14 @@
 mod fields;
 mod upstreams;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
 use upstreams::Upstreams;
 
-use crate::error::is_shortage;
+use crate::error::{Notice, is_shortage};
 use crate::http::{
     Body, CleanPath, Client, ClientRequest, ClientResponse, Failover, Method, Origin, Request, Response,
     StatusCode,
@@ -87,7 +87,8 @@ struct Relay {
     response: Cell<Option<Response>>,
     head_only: bool,
     upstream: Cell<usize>,
-    tried: Cell<usize>,
+    /// The upstreams that have failed it.
+    failed: RefCell<Vec<usize>>,
 }
 
 impl Proxy {
@@ -109,7 +110,10 @@ impl Proxy {
     pub fn forward(&self, lp: &mut Loop, request: Request<'_>, response: Response) {
         let Inner { options, client, upstreams } = &*self.0;
         if fields::passes(&request) >= MAX_PASSES {
-            tracing::error!("the upstream {} leads back to this proxy", options.upstreams[0]);
+            static CIRCLE: Notice = Notice::new();
+            if CIRCLE.is_due() {
+                tracing::error!("the upstream {} seems to lead back to this proxy", options.upstreams[0]);
+            }
             return response.send_status(lp, StatusCode::LOOP_DETECTED);
         } else if fields::forwards_left(&request) == Some(0) {
             let status = if request.method() == Method::TRACE {
@@ -120,12 +124,14 @@ impl Proxy {
             return response.status(status).send(lp, ());
         }
         let (prefix, target) = split_target(request.target(), options.strip_segments);
-        if !prefix.is_empty()
-            && let Err(error) = CleanPath::readings(target.split('?').next().unwrap_or_default())
-        {
-            return response.send_error(lp, StatusCode::BAD_REQUEST, error);
+        if !prefix.is_empty() && !stands_alone(&target) {
+            return response.send_error(
+                lp,
+                StatusCode::BAD_REQUEST,
+                "without its prefix, the path leads elsewhere",
+            );
         }
-        let (upstream, body) = (upstreams.choose(lp.now(), None), request.take_body());
+        let (upstream, body) = (upstreams.choose(lp.now(), &[]), request.take_body());
         tracing::debug!("it goes to {} as {target}", options.upstreams[upstream]);
         let mut onward = client
             .request_to(&options.upstreams[upstream], request.method().clone(), &target)
@@ -143,7 +149,7 @@ impl Proxy {
             response: Cell::new(Some(response)),
             head_only: request.method() == Method::HEAD,
             upstream: upstream.into(),
-            tried: 1.into(),
+            failed: RefCell::default(),
         });
         match body {
             // By then a small body has come too. It can leave with the head, and be sent again.
@@ -162,6 +168,12 @@ fn split_target(target: &str, segments: usize) -> (&str, std::borrow::Cow<'_, st
     let (prefix, rest) =
         target.split_at(path.match_indices('/').nth(segments).map_or(path.len(), |(at, _)| at));
     (prefix, if rest.starts_with('/') { rest.into() } else { format!("/{rest}").into() })
+}
+
+/// Whether the rest of a path neither climbs into its prefix nor starts with what looks like a host.
+fn stands_alone(target: &str) -> bool {
+    !target[1..].starts_with(['/', '\\'])
+        && CleanPath::readings(target.split('?').next().unwrap_or_default()).is_ok()
 }
 
 fn gathered(body: Reader) -> Body {
@@ -235,12 +247,13 @@ impl Relay {
 
 impl Failover for Relay {
     fn next(&self, lp: &Loop, error: &io::Error) -> Option<&Origin> {
-        if self.tried.get() == self.proxy.options.upstreams.len() || is_shortage(error) {
+        let mut failed = self.failed.borrow_mut();
+        if failed.len() + 1 == self.proxy.options.upstreams.len() || is_shortage(error) {
             return None;
         }
         self.blame(lp, error);
-        self.tried.update(|tried| tried + 1);
-        self.upstream.update(|failed| self.proxy.upstreams.choose(lp.now(), Some(failed)));
+        failed.push(self.upstream.get());
+        self.upstream.set(self.proxy.upstreams.choose(lp.now(), &failed));
         Some(self.origin())
     }
 }

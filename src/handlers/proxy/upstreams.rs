@@ -27,9 +27,9 @@ impl Upstreams {
 
     /// The next that is not resting. If all are, the one whose failure is oldest, since that is better
     /// than a certain error.
-    pub fn choose(&self, now: Instant, except: Option<usize>) -> usize {
+    pub fn choose(&self, now: Instant, except: &[usize]) -> usize {
         let (count, turn) = (self.rests.len(), self.turn.get());
-        let others = (turn..turn + count).map(|index| index % count).filter(|&index| Some(index) != except);
+        let others = (turn..turn + count).map(|index| index % count).filter(|index| !except.contains(index));
         let awake =
             others.clone().find(|&index| self.rests[index].get().is_none_or(|rest| rest.until <= now));
         let chosen =

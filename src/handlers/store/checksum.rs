@@ -18,6 +18,8 @@ type Claim = (usize, Vec<u8>);
 
 pub(super) struct Checksum {
     claims: Vec<Claim>,
+    /// More are to come in the trailers.
+    announced: bool,
     running: [Option<Box<Context>>; ALGORITHMS.len()],
 }
 
@@ -45,7 +47,7 @@ impl Checksum {
             (announced || claims.iter().any(|claim| claim.0 == index))
                 .then(|| Context::new(ALGORITHMS[index].1).into())
         });
-        Ok(Self { claims, running })
+        Ok(Self { claims, announced, running })
     }
 
     pub fn update(&mut self, bytes: &[u8]) {
@@ -55,6 +57,12 @@ impl Checksum {
     pub fn verify(&mut self, trailers: &Headers) -> Result<(), Refusal> {
         let late =
             claims(trailers.iter().filter(|field| field.0.eq_ignore_ascii_case(FIELD)).map(|field| field.1))?;
+        if self.announced && late.is_empty() {
+            return Err(Refusal::Client(
+                StatusCode::BAD_REQUEST,
+                "the Content-Digest that Trailer announced did not come",
+            ));
+        }
         let digests = self.running.each_mut().map(|context| context.take().map(|context| context.finish()));
         self.claims.iter().chain(&late).try_for_each(|(index, claimed)| match &digests[*index] {
             Some(digest) if digest.as_ref() == claimed => Ok(()),

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
-use nix::unistd::fsync;
+use nix::unistd::{UnlinkatFlags, fsync, unlinkat};
 
 use super::Refusal;
 use crate::handlers::files::Tagger;
@@ -76,6 +76,18 @@ impl<'a> Found<'a> {
             nix::sys::stat::mkdirat(self.parent(), step, Mode::from_bits_truncate(0o777))?;
             self.enter(step)
         })
+    }
+
+    /// Removes the file `name`, if it is there, and the directories that this leaves empty. Counts the latter.
+    pub fn remove_with_parents(&self, name: &Path) -> Result<u64, Refusal> {
+        if self.entry.is_none() {
+            return Ok(0);
+        }
+        unlinkat(self.parent(), self.leaf, UnlinkatFlags::NoRemoveDir)?;
+        let upwards = self.directories.iter().rev().zip(name.iter().rev()).skip(1);
+        Ok(upwards
+            .take_while(|(parent, step)| unlinkat(parent, *step, UnlinkatFlags::RemoveDir).is_ok())
+            .count() as u64)
     }
 
     pub fn is_directory(&self) -> bool {

@@ -40,8 +40,10 @@ impl Uses {
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    /// Right only once the files have been counted.
+    /// These two are right only once the files have been counted.
     pub used: u64,
+    /// Files and directories.
+    pub names: u64,
     /// For uploads in progress.
     pub reserved: u64,
     /// Kept only where files may be evicted.
@@ -53,19 +55,26 @@ pub(super) struct Ledger {
 #[derive(Default)]
 struct Order {
     by_time: BTreeSet<(Time, Arc<Path>)>,
-    by_name: HashMap<Arc<Path>, Time>,
+    /// With each file's size.
+    by_name: HashMap<Arc<Path>, (Time, u64)>,
 }
 
 impl Order {
-    fn set(&mut self, name: &Path, time: Option<Time>) {
-        if let Some((name, time)) = self.by_name.remove_entry(name) {
+    fn set(&mut self, name: &Path, now: Option<(Time, u64)>) {
+        if let Some((name, (time, _))) = self.by_name.remove_entry(name) {
             self.by_time.remove(&(time, name));
         }
-        if let Some((name, time)) = time.map(|time| (Arc::<Path>::from(name), time)) {
+        if let Some((time, size)) = now {
+            let name = Arc::<Path>::from(name);
             self.by_time.insert((time, Arc::clone(&name)));
-            self.by_name.insert(name, time);
+            self.by_name.insert(name, (time, size));
         }
     }
+}
+
+/// Empty files and directories take up the disk and our memory too.
+pub(super) fn max_names(max_size: u64) -> u64 {
+    (max_size / 512).max(4096)
 }
 
 impl Ledger {
@@ -79,7 +88,7 @@ impl Ledger {
     }
 
     pub fn count(&mut self, root: &Path, except: &Path, evicts: bool) -> io::Result<()> {
-        let (began, mut used, mut directories) = (Instant::now(), 0, vec![PathBuf::new()]);
+        let (began, mut used, mut names, mut directories) = (Instant::now(), 0, 0, vec![PathBuf::new()]);
         let mut order = (evicts || self.order.is_some()).then(Order::default);
         while let Some(directory) = directories.pop() {
             let entries = match std::fs::read_dir(root.join(&directory)) {
@@ -95,33 +104,40 @@ impl Ledger {
                 let (name, Ok(found)) = (directory.join(entry.file_name()), entry.metadata()) else {
                     continue;
                 };
+                names += u64::from(name != except);
                 if found.is_dir() && name != except {
                     directories.push(name);
                 } else if found.is_file() {
                     used += found.len();
                     let time = micros(found.modified()?.max(found.accessed()?));
-                    order.iter_mut().for_each(|order| order.set(&name, Some(time)));
+                    order.iter_mut().for_each(|order| order.set(&name, Some((time, found.len()))));
                 }
             }
         }
         let rest = Duration::from_secs(1).max(began.elapsed() * 100);
-        (self.used, self.order, self.next_count) = (used, order, Some(Instant::now() + rest));
+        (self.used, self.names, self.order, self.next_count) =
+            (used, names, order, Some(Instant::now() + rest));
         Ok(())
     }
 
-    /// Notes that a file of `old` bytes has become one of `new`, or has gone.
-    pub fn note(&mut self, name: &Path, old: u64, new: Option<u64>) {
-        self.used = self.used.saturating_sub(old) + new.unwrap_or(0);
-        self.order.iter_mut().for_each(|order| order.set(name, new.map(|_| micros(SystemTime::now()))));
+    /// Notes that what had `old` bytes now has `new`. `None` stands for no such name.
+    pub fn note(&mut self, name: &Path, old: Option<u64>, new: Option<u64>) {
+        self.used = self.used.saturating_sub(old.unwrap_or(0)) + new.unwrap_or(0);
+        self.names = self.names.saturating_sub(old.is_some().into()) + u64::from(new.is_some());
+        self.order
+            .iter_mut()
+            .for_each(|order| order.set(name, new.map(|size| (micros(SystemTime::now()), size))));
     }
 
-    pub fn least_recently_used(&mut self, uses: &Uses) -> Option<Arc<Path>> {
+    /// With the size that it was counted at.
+    pub fn least_recently_used(&mut self, uses: &Uses) -> Option<(Arc<Path>, u64)> {
         let order = self.order.as_mut()?;
         loop {
             let (time, name) = order.by_time.first()?.clone();
+            let (_, size) = order.by_name[&name];
             match uses.cell(name.as_os_str().as_bytes()).load(Relaxed) {
-                read if read > time => order.set(&name, Some(read)),
-                _ => return Some(name),
+                read if read > time => order.set(&name, Some((read, size))),
+                _ => return Some((name, size)),
             }
         }
     }

@@ -50,9 +50,6 @@ const THREADS: usize = 32;
 /// With so many jobs waiting for the disk, new requests are refused. Uploads that have begun go on.
 const MAX_WAITING: usize = 4096;
 
-/// A sandbox does not keep a page of the site from loading these as scripts, or a visitor from trusting them.
-const SERVED_AS_TEXT: [&str; 7] = ["html", "htm", "shtml", "xhtml", "js", "mjs", "cjs"];
-
 /// Who may do something.
 #[derive(Clone)]
 pub enum Access {
@@ -111,12 +108,15 @@ struct Shared {
 impl Store {
     /// Checks the options.
     pub fn new(volume: Volume, options: Options) -> io::Result<Self> {
-        let types =
-            SERVED_AS_TEXT.map(|extension| (extension.into(), "text/plain; charset=utf-8".into())).into();
         let cache_control = options.cache_control.clone();
         // Without compression a file has one tag, and no upload can stand in for another as its sibling.
-        let serving =
-            files::Options { compress: false, dot_names: true, types, cache_control, ..Default::default() };
+        let serving = files::Options {
+            compress: false,
+            dot_names: true,
+            code_as_text: true,
+            cache_control,
+            ..Default::default()
+        };
         Ok(Self(Arc::new(Shared { directory: Directory::new(volume.path(), serving)?, volume, options })))
     }
 
@@ -218,7 +218,7 @@ fn start_job(lp: &mut Loop, lane: Lane, store: Store, name: Name, request: &Requ
             lp,
             &lane,
             response,
-            move || store.0.volume.make_directory(&name, sync),
+            move || store.0.volume.make_directory(&name, &store.0.options),
             empty(StatusCode::CREATED),
         ),
         _ if request.header("Depth") != Some("0") => {

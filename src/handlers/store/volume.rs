@@ -19,7 +19,7 @@ use nix::sys::stat::Mode;
 use nix::unistd::{AccessFlags, UnlinkatFlags, eaccess, unlinkat};
 
 use super::found::{Found, modified};
-use super::ledger::{Ledger, Uses};
+use super::ledger::{Ledger, Uses, max_names};
 use super::{Options, Refusal};
 use crate::error::context;
 use crate::http::{CleanPath, Headers, StatusCode};
@@ -203,30 +203,55 @@ impl Volume {
         ledger.reserved -= std::mem::take(reserved);
         let mut found = Found::new(self.path(), &name.path)?;
         found.takes_file(conditions)?;
-        let (old, limit) = (found.size(), options.max_size.unwrap_or(u64::MAX));
-        let fits = |ledger: &Ledger| ledger.used.saturating_sub(old) + size <= limit;
-        if !self.has_room(&mut ledger, options, fits)? && !options.evict {
-            return Err(Refusal::FULL);
-        }
-        found.make_parents()?;
+        let old = found.entry.as_ref().map(|_| found.size());
+        self.make_way(&mut ledger, options, &mut found, old, size)?;
         rename(found.parent(), found.leaf)?;
         ledger.note(&name.path, old, Some(size));
-        if options.evict {
-            self.evict(&mut ledger, limit, &name.path);
-        }
+        self.evict(&mut ledger, options, &name.path);
         drop(ledger);
         found.sync_if(options.sync).map(|()| found.entry.is_none())
     }
 
-    fn evict(&self, ledger: &mut Ledger, limit: u64, newcomer: &Path) {
-        while ledger.used > limit
-            && let Some(name) = self.0.uses.get().and_then(|uses| ledger.least_recently_used(uses))
-            && *name != *newcomer
+    /// Makes the missing directories, if there is room for them and for `size` bytes in place of `old`.
+    fn make_way(
+        &self,
+        ledger: &mut Ledger,
+        options: &Options,
+        found: &mut Found<'_>,
+        old: Option<u64>,
+        size: u64,
+    ) -> Result<(), Refusal> {
+        let (limit, directories) = (options.max_size.unwrap_or(u64::MAX), found.missing.len() as u64);
+        let has_names =
+            |ledger: &Ledger| ledger.names + directories + u64::from(old.is_none()) <= max_names(limit);
+        let fits = |ledger: &Ledger| {
+            ledger.used.saturating_sub(old.unwrap_or(0)) + size <= limit && has_names(ledger)
+        };
+        let can_evict = |ledger: &Ledger| options.evict && ledger.names <= max_names(limit);
+        if !self.has_room(ledger, options, fits)? && !can_evict(ledger) {
+            return Err(Refusal::FULL);
+        }
+        ledger.names += directories;
+        Ok(found.make_parents()?)
+    }
+
+    /// Stops at the first failure, which the next upload may not meet.
+    fn evict(&self, ledger: &mut Ledger, options: &Options, newcomer: &Path) {
+        let Some((limit, uses)) = options.max_size.zip(self.0.uses.get()).filter(|_| options.evict) else {
+            return;
+        };
+        while (ledger.used > limit || ledger.names > max_names(limit))
+            && let Some((name, size)) =
+                ledger.least_recently_used(uses).filter(|(name, _)| **name != *newcomer)
         {
-            let found = Found::new(self.path(), &name).ok().filter(|found| found.entry.is_some());
-            let removed = found
-                .filter(|found| unlinkat(found.parent(), found.leaf, UnlinkatFlags::NoRemoveDir).is_ok());
-            ledger.note(&name, removed.map_or(0, |found| found.size()), None);
+            match Found::new(self.path(), &name).and_then(|found| found.remove_with_parents(&name)) {
+                Ok(directories) => ledger.names = ledger.names.saturating_sub(directories),
+                Err(Refusal::Disk(error)) if error.kind() != io::ErrorKind::PermissionDenied => {
+                    return tracing::warn!("cannot evict {:?}: {error}", self.path().join(name));
+                }
+                Err(_) => {}
+            }
+            ledger.note(&name, Some(size), None);
         }
     }
 
@@ -242,24 +267,25 @@ impl Volume {
             let kind =
                 if found.is_directory() { UnlinkatFlags::RemoveDir } else { UnlinkatFlags::NoRemoveDir };
             unlinkat(found.parent(), found.leaf, kind)?;
-            ledger.note(&name.path, found.size(), None);
+            ledger.note(&name.path, Some(found.size()), None);
             drop(ledger);
             found.sync_if(sync)
         };
         delete().map_err(|refusal| refusal.about(&self.path().join(&name.path)))
     }
 
-    pub(super) fn make_directory(&self, name: &Name, sync: bool) -> Result<(), Refusal> {
+    pub(super) fn make_directory(&self, name: &Name, options: &Options) -> Result<(), Refusal> {
         let make = || {
-            let ledger = self.ledger();
+            let mut ledger = self.ledger();
             let mut found = Found::new(self.path(), &name.path)?;
             if found.entry.is_some() {
                 return Err(Refusal::Client(StatusCode::METHOD_NOT_ALLOWED, "that name exists already"));
             }
             found.missing.push(found.leaf);
-            found.make_parents()?;
+            self.make_way(&mut ledger, options, &mut found, Some(0), 0)?;
+            self.evict(&mut ledger, options, &name.path);
             drop(ledger);
-            found.sync_if(sync)
+            found.sync_if(options.sync)
         };
         make().map_err(|refusal| refusal.about(&self.path().join(&name.path)))
     }

@@ -9,7 +9,7 @@ use super::connection::{Connection, Reached};
 use super::{ClientResponse, Message, Pool, Settings};
 use crate::error::{cancelled, context, timed_out};
 use crate::http::{Body, Headers, Method, StatusCode};
-use crate::net;
+use crate::net::{self, Protocol};
 use crate::reactor::{Loop, OpId, Stored, TimerId};
 use crate::stream::{Reader, Writer};
 
@@ -120,21 +120,40 @@ impl Call {
 
     /// One timer serves both limits, and is moved only when it fires.
     fn check_time_in(self: &Rc<Self>, lp: &mut Loop, idle: Duration) {
-        let left = self.time_left().unwrap_or(idle);
+        let Settings { connect_timeout, .. } = self.settings;
+        let may_shake_hands =
+            self.message.borrow().url.is_secure() && self.connection().is_none_or(|it| it.is_handshaking());
+        let next = [self.time_left(), connect_timeout.filter(|_| may_shake_hands).map(|limit| limit / 8)];
         let this = Rc::clone(self);
-        self.timer.set(Some(lp.set_timeout(left.min(idle), move |lp| {
-            let Settings { timeout, idle_timeout, .. } = this.settings;
-            let quiet = this
-                .connection()
-                .map_or(Duration::ZERO, |connection| connection.silence(lp, this.settings.streams_may_pause));
-            match timeout
-                .filter(|_| this.time_left() == Some(Duration::ZERO))
-                .or((quiet >= idle_timeout).then_some(idle_timeout))
-            {
-                Some(limit) => this.give_up(lp, timed_out(limit)),
-                None => this.check_time_in(lp, idle_timeout - quiet),
+        self.timer.set(Some(
+            lp.set_timeout(next.into_iter().flatten().fold(idle, Duration::min), |lp| this.check_time(lp)),
+        ));
+    }
+
+    fn check_time(self: Rc<Self>, lp: &mut Loop) {
+        let Settings { timeout, connect_timeout, idle_timeout, streams_may_pause, .. } = self.settings;
+        let connection = self.connection();
+        let quiet = connection
+            .as_ref()
+            .map_or(Duration::ZERO, |connection| connection.silence(lp, streams_may_pause));
+        let stalled =
+            connection.filter(|it| it.is_handshaking()).zip(connect_timeout.filter(|&limit| quiet >= limit));
+        match (timeout.filter(|_| self.time_left() == Some(Duration::ZERO)), stalled) {
+            (Some(limit), _) => self.give_up(lp, timed_out(limit)),
+            (None, Some((connection, limit))) => {
+                self.stage.replace(Stage::Over);
+                self.check_time_in(lp, idle_timeout);
+                connection.failed(lp, timed_out(limit));
             }
-        })));
+            _ if quiet >= idle_timeout => self.give_up(lp, timed_out(idle_timeout)),
+            _ => self.check_time_in(lp, idle_timeout - quiet),
+        }
+    }
+
+    /// For a stream of which nothing has been read.
+    pub fn take_back(&self, body: Reader) {
+        self.message.borrow_mut().body = body.into();
+        self.spent.set(false);
     }
 
     fn time_left(&self) -> Option<Duration> {

@@ -48,12 +48,16 @@ impl Connection {
         this.link.attach(lp, &this);
         // The call's timer keeps the loop alive, so that an idle connection does not.
         this.link.set_in_background(lp, true);
-        this.link.probe_when_quiet();
+        this.link.read_on_when_refused();
         this
     }
 
     pub fn is_open(&self) -> bool {
         !self.link.is_closed()
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        self.link.is_handshaking()
     }
 
     pub fn close(&self, lp: &mut Loop) {
@@ -118,7 +122,9 @@ impl Connection {
         self.last_progress.set(lp.now());
         let mut slot = self.exchange.borrow_mut();
         let Some(exchange) = &mut *slot else { return };
-        if let Some(outflow) = exchange.outflow.as_mut().filter(|_| exchange.invitation.is_none()) {
+        if let Some(outflow) =
+            exchange.outflow.as_mut().filter(|_| exchange.invitation.is_none() && !self.is_handshaking())
+        {
             outflow.pull(lp, &self.link, Rc::downgrade(self), Self::pulled);
         }
         self.link.flush(lp);
@@ -196,7 +202,13 @@ impl Connection {
         let reached = match (exchange.heard, self.reused.get()) {
             (true, _) => Reached::Answer,
             (false, true) => Reached::KeptConnection,
-            (false, false) if self.link.is_handshaking() => Reached::Handshake,
+            (false, false) if self.is_handshaking() => {
+                exchange
+                    .outflow
+                    .into_iter()
+                    .for_each(|outflow| exchange.call.take_back(outflow.into_reader()));
+                Reached::Handshake
+            }
             (false, false) => Reached::NewConnection,
         };
         Some((exchange.call, reached))

@@ -212,7 +212,7 @@ impl ClientRequest {
         self
     }
 
-    /// Limits the making of a connection, which is otherwise held to the [`idle_timeout`](Self::idle_timeout).
+    /// Limits the making of a connection, and then its TLS handshake. Each is otherwise held to the [`idle_timeout`](Self::idle_timeout).
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.settings.connect_timeout = Some(timeout);
         self

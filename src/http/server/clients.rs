@@ -4,7 +4,6 @@
 //! one that shows less. So memory is bounded however many clients come, and a client is held to account
 //! for others only if it shares both of its cells with them.
 
-use std::any::Any;
 use std::hash::BuildHasher;
 use std::net::IpAddr;
 use std::num::NonZeroU32;
@@ -16,10 +15,12 @@ use std::time::{Duration, Instant};
 use http::StatusCode;
 
 use super::{Request, Response, Trusted};
-use crate::net::{Address, Link};
+use crate::net::Link;
 use crate::reactor::Loop;
 
 const CELLS_PER_ROW: usize = 1 << 17;
+/// Connections past a client's limit that may wait to be told so. Further ones are just closed.
+const MAX_STANDING: u32 = 64;
 
 /// So many requests in a period. A client that has been quiet may make them all at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,12 +63,28 @@ impl Table {
     }
 }
 
-/// Counts one connection while it lives.
-struct Seat(Arc<Table>, IpAddr);
+/// How a connection counts. A cell has those that are seated in its lower half, and the standing in its upper.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Place {
+    Seated = 0,
+    Standing = 32,
+}
 
-impl Drop for Seat {
+/// Counts one connection while it lives.
+struct Count(Arc<Table>, IpAddr, Place);
+
+impl Count {
+    fn take(table: &Arc<Table>, client: IpAddr, place: Place, limit: u32) -> Option<Box<Self>> {
+        let [first, second] =
+            table.cells(client).map(|cell| (cell.fetch_add(1 << place as u8, Relaxed) >> place as u8) as u32);
+        let count = Box::new(Self(Arc::clone(table), client, place));
+        (first.min(second) < limit).then_some(count)
+    }
+}
+
+impl Drop for Count {
     fn drop(&mut self) {
-        self.0.cells(self.1).iter().for_each(|cell| _ = cell.fetch_sub(1, Relaxed));
+        self.0.cells(self.1).iter().for_each(|cell| _ = cell.fetch_sub(1 << self.2 as u8, Relaxed));
     }
 }
 
@@ -87,21 +104,27 @@ impl ClientLimits {
         }
     }
 
-    /// Counts `link` against its client, once. `false` if the client has too many.
-    pub(super) fn seat(&self, link: &Link, trusted: &Trusted) -> bool {
-        let Some((limit, table)) = &self.connections else { return true };
-        link.hold_for_peer(|peer: &Address| -> Option<Box<dyn Any>> {
-            let Some(client) = peer.ip().filter(|&ip| !trusted.includes(Some(ip))) else {
-                return Some(Box::new(()));
+    /// Counts `link` against its client, and seats it if it can. `None` if it cannot even stand.
+    pub(super) fn place(&self, link: &Link, trusted: &Trusted) -> Option<Place> {
+        let Some((limit, table)) = &self.connections else { return Some(Place::Seated) };
+        let place = link.with_peer(|peer, held| {
+            let had = held.as_ref().and_then(|held| held.downcast_ref::<Count>()).map(|count| count.2);
+            let client = peer.ip().filter(|&ip| had != Some(Place::Seated) && !trusted.includes(Some(ip)));
+            let Some(client) = client else { return Some(Place::Seated) };
+            let stand =
+                || had.is_none().then(|| Count::take(table, client, Place::Standing, MAX_STANDING))?;
+            let Some(count) = Count::take(table, client, Place::Seated, limit.get()).or_else(stand) else {
+                return had;
             };
-            let [first, second] = table.cells(client).map(|cell| cell.fetch_add(1, Relaxed));
-            let seat = Box::new(Seat(Arc::clone(table), client));
-            (first.min(second) < limit.get().into()).then_some(seat)
-        })
+            let place = count.2;
+            *held = Some(count);
+            Some(place)
+        });
+        place.unwrap_or(Some(Place::Seated))
     }
 
     pub(super) fn judge(&self, lp: &Loop, request: &Request<'_>) -> Option<Refusal> {
-        if !self.seat(request.link?, &request.endpoint.server.trusted.borrow()) {
+        if self.place(request.link?, &request.endpoint.server.trusted.borrow()) != Some(Place::Seated) {
             return Some(Refusal::Connections);
         }
         let (rate, table) = self.rate.as_ref()?;

@@ -28,6 +28,7 @@ pub use request::{Request, SavedRequest};
 pub use response::Response;
 use roster::{Place, Roster};
 
+use crate::error::Notice;
 use crate::net::tls::Acceptor;
 use crate::net::{Address, Link, Listener, Stream};
 use crate::proto::h2::hpack::Fields;
@@ -35,6 +36,8 @@ use crate::reactor::{Loop, OpId, Site, Stored, TimerId, later};
 
 /// How long a closing server still takes requests on open connections: one may be on its way.
 const LAST_CALL: Duration = Duration::from_millis(500);
+/// When descriptors have run out: enough that the newcomers also get some for their files.
+const SHED_AT_ONCE: usize = 16;
 
 /// A function that answers requests.
 ///
@@ -68,7 +71,6 @@ pub fn create_server(handler: impl Handler) -> Server {
         sweeper: Cell::new(None),
         closing: Cell::new(false),
         on_closed: RefCell::default(),
-        crowded: Cell::new(false),
         trusted: RefCell::default(),
         client_limits: RefCell::new(None),
         observer: RefCell::new(None),
@@ -97,8 +99,6 @@ struct Shared {
     /// A connection without a request ends.
     closing: Cell<bool>,
     on_closed: RefCell<Vec<Stored<()>>>,
-    /// The connection limit has been reported.
-    crowded: Cell<bool>,
     trusted: RefCell<Trusted>,
     client_limits: RefCell<Option<ClientLimits>>,
     observer: RefCell<Option<Observer>>,
@@ -136,7 +136,10 @@ impl Server {
             (Rc::clone(&self.0), listener.address().clone(), Default::default());
         let endpoint = Rc::new(Endpoint { server, address, expects_proxy_header, tls, retired });
         let (listed, entrance) = (Rc::downgrade(&endpoint), Entrance::new(endpoint));
-        let accept = listener.accept(lp, move |lp, stream| entrance.admit(lp, stream))?;
+        let server = Rc::clone(&self.0);
+        // Files and upstreams take descriptors too, so they can run out below the limit on connections.
+        let make_room = move |lp: &mut Loop| (0..SHED_AT_ONCE).for_each(|_| _ = server.shed(lp));
+        let accept = listener.accept_or(lp, move |lp, stream| entrance.admit(lp, stream), make_room)?;
         self.0.accepts.borrow_mut().push((listed, accept));
         Ok(())
     }
@@ -250,11 +253,8 @@ impl Endpoint {
             }
             link.expect_proxy_header();
         }
-        if let Some(limits) = &*self.server.client_limits.borrow() {
-            // If it gets no seat, its first request tries again.
-            limits.seat(&link, &self.server.trusted.borrow());
-        }
-        if self.server.make_room(lp) {
+        let has_place = |limits: &ClientLimits| limits.place(&link, &self.server.trusted.borrow()).is_some();
+        if self.server.client_limits.borrow().as_ref().is_none_or(has_place) && self.server.make_room(lp) {
             h1::Connection::open(lp, Rc::clone(self), link);
             self.server.keep_sweeping(lp);
         }
@@ -305,16 +305,20 @@ impl Shared {
     }
 
     fn make_room(&self, lp: &mut Loop) -> bool {
-        let (open, limit) = (self.roster.borrow().len(), self.limits.get().connections);
-        if open < limit {
-            self.crowded.update(|crowded| crowded && open > limit / 2);
+        static CROWDED: Notice = Notice::new();
+        let limit = self.limits.get().connections;
+        if self.roster.borrow().len() < limit {
             return true;
-        }
-        if !self.crowded.replace(true) {
+        } else if CROWDED.is_due() {
             tracing::warn!(
-                "this loop is at its limit of {limit} connections; the quietest make room for new ones"
+                "a loop is at its limit of {limit} connections; the quietest make room for new ones"
             );
         }
+        self.shed(lp)
+    }
+
+    /// Whether there was a connection to spare.
+    fn shed(&self, lp: &mut Loop) -> bool {
         let victim = self.roster.borrow_mut().least_useful();
         victim.map(|victim| victim.abort(lp)).is_some()
     }

@@ -18,8 +18,8 @@ pub(super) trait Exchange {
     /// Cancels `work` if the client of request `id` leaves, or is given up.
     fn bind(self: Rc<Self>, lp: &mut Loop, id: u32, work: OpId);
 
-    /// Has the connection end after its current answer, if it carries one request at a time.
-    fn make_last(&self) {}
+    /// Has the connection end after the requests that it has.
+    fn make_last(&self);
 
     /// Takes all further input for the client's half of a tunnel. `None` if that cannot be.
     fn open_tunnel(&self, _id: u32) -> Option<Reader> {
@@ -184,6 +184,7 @@ impl Response {
     /// error is logged, and the client gets a bare 500.
     pub fn send_failure(self, lp: &mut Loop, error: &io::Error) {
         let status = match error.kind() {
+            _ if self.is_abandoned() => StatusCode::BAD_REQUEST,
             io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => StatusCode::BAD_REQUEST,
             io::ErrorKind::TimedOut => StatusCode::REQUEST_TIMEOUT,
             io::ErrorKind::FileTooLarge => StatusCode::PAYLOAD_TOO_LARGE,

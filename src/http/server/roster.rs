@@ -9,6 +9,7 @@ use std::time::Duration;
 use slab::Slab;
 
 use super::limits::{Limits, Wait};
+use crate::net::Link;
 use crate::reactor::Loop;
 
 /// How many connections are compared to find one to give up.
@@ -20,6 +21,7 @@ pub(super) trait Member {
     /// The server is closing: end now if there is no request in flight, or else after it.
     fn retire(self: Rc<Self>, lp: &mut Loop);
     fn abort(self: Rc<Self>, lp: &mut Loop);
+    fn link(&self) -> &Link;
 }
 
 #[derive(Clone, Copy)]
@@ -29,6 +31,8 @@ struct Entry {
     member: Weak<dyn Member>,
     since: u32,
     wait: Wait,
+    /// For how many ticks a transfer has only trickled. A byte now and then puts off a timeout, but not this.
+    trickling: u16,
 }
 
 pub(super) struct Roster {
@@ -69,7 +73,7 @@ impl Roster {
     }
 
     pub fn add(&mut self, member: Weak<dyn Member>) -> Place {
-        Place(self.entries.insert(Entry { member, since: self.tick, wait: Wait::Head }) as u32)
+        Place(self.entries.insert(Entry { member, since: self.tick, wait: Wait::Head, trickling: 0 }) as u32)
     }
 
     pub fn remove(&mut self, place: Place) {
@@ -85,6 +89,11 @@ impl Roster {
     /// Moves on by one period, and returns the connections that have waited too long.
     pub fn sweep(&mut self) -> Vec<Rc<dyn Member>> {
         self.tick = self.tick.wrapping_add(1);
+        for (_, entry) in &mut self.entries {
+            let trickles = matches!(entry.wait, Wait::Body | Wait::Send | Wait::Peer)
+                && entry.member.upgrade().is_some_and(|member| !member.link().has_made_a_stride());
+            entry.trickling = if trickles { entry.trickling.saturating_add(1) } else { 0 };
+        }
         self.select(|entry| self.waited(entry) > self.patience[entry.wait as usize])
     }
 
@@ -105,19 +114,28 @@ impl Roster {
     }
 
     /// A connection to give up for a new one: of a sample, the one whose client has been quiet longest.
-    /// One with a request under way is taken only if it has been stuck for a while.
+    /// One with a request under way is taken only if that has been stuck, or trickling, for a while.
     pub fn least_useful(&mut self) -> Option<Rc<dyn Member>> {
-        let size = self.entries.len().max(1);
-        let first = self.shed_cursor % size;
-        self.shed_cursor = first + SHED_SAMPLE;
-        let sample =
-            (first..first + SHED_SAMPLE.min(size)).filter_map(|index| self.entries.get(index % size));
-        let spare = sample.filter(|entry| match entry.wait {
-            Wait::Head | Wait::Idle | Wait::Linger => true,
-            Wait::Body | Wait::Send => self.waited(entry) > self.patience[entry.wait as usize] / 8,
-            Wait::Peer => self.waited(entry) > self.patience[Wait::Send as usize] / 8,
-            Wait::Response | Wait::Stream => false,
-        });
-        spare.max_by_key(|entry| self.waited(entry))?.member.upgrade()
+        let size = self.entries.capacity().max(1);
+        let indexes = (self.shed_cursor..self.shed_cursor + size).map(|index| index % size);
+        let mut last = self.shed_cursor;
+        let sample = indexes
+            .inspect(|&index| last = index)
+            .filter_map(|index| self.entries.get(index))
+            .take(SHED_SAMPLE);
+        let uselessness =
+            |entry: &Entry| match entry.wait {
+                Wait::Head | Wait::Idle | Wait::Linger => Some(self.waited(entry)),
+                Wait::Body => Some(entry.trickling.into())
+                    .filter(|&ticks| ticks > self.patience[Wait::Body as usize] / 8),
+                Wait::Send | Wait::Peer => Some(entry.trickling.into())
+                    .filter(|&ticks| ticks > self.patience[Wait::Send as usize] / 8),
+                Wait::Response | Wait::Stream => None,
+            };
+        let worst =
+            sample.filter_map(|entry| Some((uselessness(entry)?, entry))).max_by_key(|(ticks, _)| *ticks);
+        let member = worst.and_then(|(_, entry)| entry.member.upgrade());
+        self.shed_cursor = last + 1;
+        member
     }
 }

@@ -30,20 +30,15 @@ impl Link {
         address
     }
 
-    /// Keeps what `obtain` gives for the peer until the link is gone, unless it has that already.
-    /// `false` if it has nothing. A peer that is not known yet needs nothing.
-    pub fn hold_for_peer(&self, obtain: impl FnOnce(&Address) -> Option<Box<dyn Any>>) -> bool {
+    /// Lends the peer's address, and a place for something that is to last as long as the link. `None` if the
+    /// peer is not known yet.
+    pub fn with_peer<R>(&self, borrower: impl FnOnce(&Address, &mut Option<Box<dyn Any>>) -> R) -> Option<R> {
         let _looked_up = self.peer_address();
-        let mut peer = self.peer.take();
-        let holds = match peer.as_deref_mut() {
-            Some(Peer::Known(address, held @ None)) => {
-                *held = obtain(address);
-                held.is_some()
-            }
-            _ => true,
-        };
-        self.peer.set(peer);
-        holds
+        let mut peer = self.peer.take()?;
+        let result =
+            if let Peer::Known(address, held) = &mut *peer { Some(borrower(address, held)) } else { None };
+        self.peer.set(Some(peer));
+        result
     }
 
     /// The input must start with a PROXY header, whose client then counts as the peer.

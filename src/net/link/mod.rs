@@ -8,12 +8,15 @@ mod layers;
 use std::cell::{Cell, RefCell, RefMut};
 use std::io;
 use std::net::Shutdown;
+use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
 use layers::Peer;
-use socket2::{SockRef, TcpKeepalive};
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+use socket2::SockRef;
 
 use super::spread::Seat;
 use super::tls::Session;
@@ -25,8 +28,10 @@ use crate::sys::{Completion, Fd, Lent, Op, Outgoing, Payload, Readiness, Ticket}
 const MAX_RECEIVE_BYTES: usize = 256 << 10;
 
 /// Once a peer has half-closed, the ring's poll wakes at once whatever it waits for, so a send to a full
-/// socket gives up with `EAGAIN`. Room is then waited for by the clock.
-const RETRY_AFTER: Duration = Duration::from_millis(5);
+/// socket gives up with `EAGAIN`. Room is then looked for by the clock, at doubling intervals.
+const LOOKS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_millis(256);
+/// A peer that has moved this much has made real progress.
+const STRIDE_BYTES: u16 = 16 << 10;
 
 /// What speaks on a link. None of these is called from inside a method of the link, or after `close`.
 pub(crate) trait Protocol {
@@ -50,6 +55,8 @@ pub(crate) struct Link {
     receive: Cell<Option<OpId>>,
     style: Cell<Style>,
     flow: Cell<Flow>,
+    moved: Cell<u16>,
+    refusal: Cell<Refusal>,
     corked: Cell<bool>,
     resets: Cell<bool>,
     in_background: Cell<bool>,
@@ -80,6 +87,14 @@ enum Flow {
     Closed,
 }
 
+/// What a failed send means.
+#[derive(Clone, Copy, PartialEq)]
+enum Refusal {
+    Fatal,
+    Tolerated,
+    Met,
+}
+
 impl Link {
     pub fn new(socket: Fd, seat: Option<Seat>) -> Rc<Self> {
         let (protocol, queued, sending_bytes, send, receive, corked, resets, in_background, peer, tls) =
@@ -94,6 +109,8 @@ impl Link {
             receive,
             style,
             flow,
+            moved: Cell::new(0),
+            refusal: Cell::new(Refusal::Fatal),
             corked,
             resets,
             in_background,
@@ -128,11 +145,10 @@ impl Link {
         let _ = SockRef::from(&self.socket).set_tcp_notsent_lowat(bytes);
     }
 
-    /// For a connection without a timeout: has the kernel find out if its peer has vanished, in about 2.5 min.
-    pub fn probe_when_quiet(&self) {
-        let probes =
-            TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
-        let _ = SockRef::from(&self.socket).set_tcp_keepalive(&probes);
+    /// For a client, whose server may answer and close in the middle of a request. After a send has failed, what
+    /// has arrived is still delivered, and only then does the link fail.
+    pub fn read_on_when_refused(&self) {
+        self.refusal.set(Refusal::Tolerated);
     }
 
     #[inline]
@@ -227,6 +243,7 @@ impl Link {
     #[inline]
     pub fn flush(self: &Rc<Self>, lp: &mut Loop) {
         if self.send.get().is_none()
+            && self.refusal.get() != Refusal::Met
             && let Some(output) = self.next_output()
         {
             self.transmit(lp, output);
@@ -247,7 +264,7 @@ impl Link {
     /// For output that goes around the queue: calls [`Protocol::sent`] when the socket has room.
     pub fn await_room(self: &Rc<Self>, lp: &mut Loop) {
         if self.flow.get() == Flow::Ended {
-            return self.retry_later(lp, |this, lp| {
+            return self.look_for_room(lp, *LOOKS.start(), |this, lp| {
                 this.protocol().into_iter().for_each(|protocol| protocol.sent(lp))
             });
         }
@@ -256,15 +273,38 @@ impl Link {
         self.send.set(Some(lp.start(op, move |lp, completion| this.transmitted(lp, completion))));
     }
 
-    /// Stands in for a send in flight until then.
-    fn retry_later(self: &Rc<Self>, lp: &mut Loop, retry: impl FnOnce(Rc<Self>, &mut Loop) + 'static) {
+    /// Stands in for a send in flight, until there is room or the link closes.
+    fn look_for_room(
+        self: &Rc<Self>,
+        lp: &mut Loop,
+        after: Duration,
+        then: impl FnOnce(Rc<Self>, &mut Loop) + 'static,
+    ) {
         let (this, waiting) = (Rc::clone(self), lp.cancellable(|_| ()));
         self.send.set(Some(waiting));
-        lp.set_timeout(RETRY_AFTER, move |lp| {
+        lp.set_timeout(after, move |lp| {
             lp.settle(waiting);
+            let ready = nix::poll::poll(
+                &mut [PollFd::new(this.socket.as_fd(), PollFlags::POLLOUT)],
+                PollTimeout::ZERO,
+            );
+            if ready == Ok(0) && !this.is_closed() {
+                return this.look_for_room(lp, (after * 2).min(*LOOKS.end()), then);
+            }
             this.send.set(None);
-            retry(this, lp);
+            then(this, lp);
         });
+    }
+
+    /// Counts bytes that have gone to the peer or come from it.
+    #[inline]
+    pub fn note_moved(&self, bytes: usize) {
+        self.moved.update(|moved| moved.saturating_add(bytes.try_into().unwrap_or(u16::MAX)));
+    }
+
+    /// Whether the peer has made real progress since this last said so.
+    pub fn has_made_a_stride(&self) -> bool {
+        (self.moved.get() >= STRIDE_BYTES).then(|| self.moved.set(0)).is_some()
     }
 
     /// Nothing is being sent or awaited.
@@ -277,12 +317,20 @@ impl Link {
         if let Err(error) = completion.result {
             return match completion.payload {
                 Payload::Output(rest) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.retry_later(lp, |this, lp| this.transmit(lp, rest));
+                    self.look_for_room(lp, *LOOKS.start(), |this, lp| this.transmit(lp, rest));
+                }
+                _ if self.refusal.get() == Refusal::Tolerated && self.flow.get() == Flow::Open => {
+                    // Nothing more is sent, and the receive ends once it has brought what is there.
+                    self.refusal.set(Refusal::Met);
+                    let _ = SockRef::from(&self.socket).shutdown(Shutdown::Read);
                 }
                 _ => self.fail(lp, error),
             };
         }
         self.sending_bytes.set(0);
+        if let (Ok(count), Payload::Output(_)) = (completion.result, &completion.payload) {
+            self.note_moved(count);
+        }
         if let Payload::Output(rest) = completion.payload {
             self.transmit(lp, rest);
         }
@@ -344,6 +392,9 @@ impl Subscriber for Link {
         }
         let Some(protocol) = self.protocol().filter(|_| self.flow.get() != Flow::Ended) else { return };
         match (completion.result, completion.payload) {
+            (Ok(0), _) if self.refusal.get() == Refusal::Met => {
+                self.fail(lp, io::ErrorKind::ConnectionReset.into())
+            }
             (Ok(0), _) if self.is_handshaking() => {
                 self.fail(
                     lp,
@@ -358,6 +409,7 @@ impl Subscriber for Link {
                 protocol.ended(lp);
             }
             (Ok(count), payload) => {
+                self.note_moved(count);
                 self.adapt(lp, count, completion.more_waiting);
                 match payload {
                     Payload::Lent(bytes) => self.deliver(lp, protocol, Input::borrowed(&bytes)),
@@ -368,8 +420,10 @@ impl Subscriber for Link {
                     _ => unreachable!("a receive brings bytes"),
                 }
             }
-            // The shared buffers are all back by the end of the turn, so trying again cannot spin.
-            (Err(error), _) if matches!(error.raw_os_error(), Some(libc::ECANCELED | libc::ENOBUFS)) => {}
+            (Err(error), _) if error.raw_os_error() == Some(libc::ENOBUFS) => {
+                return lp.await_buffers(move |lp| self.keep_receiving(lp));
+            }
+            (Err(error), _) if error.raw_os_error() == Some(libc::ECANCELED) => {}
             (Err(error), _) => self.fail(lp, error),
         }
         self.keep_receiving(lp);

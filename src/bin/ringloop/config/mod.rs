@@ -24,6 +24,8 @@ pub struct Config {
     pub workers: Option<Workers>,
     /// Memory for hot files, for the whole process.
     pub cache_size: Size,
+    /// How to talk to the kernel. "auto" takes io_uring, or epoll where that is refused.
+    pub backend: Backend,
     /// A file to log requests to, or "stdout".
     pub access_log: Option<At<LogTarget>>,
     /// The form of the access log's lines.
@@ -45,6 +47,7 @@ impl Default for Config {
         Self {
             workers: None,
             cache_size: Size(256 << 20),
+            backend: Backend::Auto,
             access_log: None,
             access_log_format: LogFormat::Combined,
             log_level: Level(tracing::Level::INFO.into()),
@@ -52,6 +55,24 @@ impl Default for Config {
             trusted_proxies: List::default(),
             limits: At::nowhere(Limits::default()),
             site: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Backend {
+    Auto,
+    IoUring,
+    Epoll,
+}
+
+impl From<Backend> for ringloop::Backend {
+    fn from(backend: Backend) -> Self {
+        match backend {
+            Backend::Auto => Self::Auto,
+            Backend::IoUring => Self::IoUring,
+            Backend::Epoll => Self::Epoll,
         }
     }
 }

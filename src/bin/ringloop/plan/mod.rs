@@ -23,6 +23,7 @@ use crate::config::{self, At, Host, LogFormat, LogTarget, Source};
 pub struct Plan {
     pub workers: NonZeroUsize,
     pub cache_bytes: usize,
+    pub backend: ringloop::Backend,
     pub limits: config::Limits,
     pub http_limits: http::Limits,
     pub client_limits: Option<ClientLimits>,
@@ -96,6 +97,7 @@ impl Plan {
             workers: config
                 .workers
                 .map_or_else(std::thread::available_parallelism, |workers| Ok(workers.0))?,
+            backend: config.backend.into(),
             cache_bytes: config.cache_size.0.min(1 << 46) as usize,
             http_limits: config
                 .limits

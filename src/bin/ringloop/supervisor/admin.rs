@@ -122,6 +122,12 @@ impl Supervisor {
             uptime_seconds: self.started.elapsed().as_secs(),
             listening: self.urls(),
             certificates,
+            backend: if samples.iter().all(|sample| sample.backend == ringloop::Backend::IoUring) {
+                "io_uring"
+            } else {
+                "epoll"
+            },
+            backend_refusal: samples.iter().find_map(|sample| sample.refusal.clone()),
             workers: samples.len(),
             connections: samples.iter().map(|sample| sample.connections).sum(),
             requests: samples.iter().map(|sample| sample.requests).sum(),

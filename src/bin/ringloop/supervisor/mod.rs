@@ -73,7 +73,7 @@ pub fn run(source: Source) -> io::Result<()> {
     });
     let socket_file = control.as_ref().map(|listener| listener.address().clone());
     let (outcome, ended) = mpsc::channel();
-    Builder::new().survive_panics().stall_threshold(None).run(|lp| {
+    Builder::new().backend(setup.plan.backend).survive_panics().stall_threshold(None).run(|lp| {
         if let Err(error) = Supervisor::start(lp, source.path, setup, cache, control, outcome.clone()) {
             let _ = outcome.send(Err(error));
             lp.stop();
@@ -89,10 +89,11 @@ pub fn run(source: Source) -> io::Result<()> {
 /// Waits until every worker's loop runs. Their threads are never joined, since one can hang with a mount.
 fn start_workers(plan: &Plan, cache: &Cache, log: &Outlet) -> io::Result<Vec<Handle>> {
     let (count, cache, log, (started, handles)) = (plan.workers, cache.clone(), log.clone(), mpsc::channel());
+    let builder = Builder::new().backend(plan.backend).survive_panics();
     thread::Builder::new().name("workers".into()).spawn(move || {
         let start = |lp: &mut Loop, _| _ = started.send(Ok(Worker::start(lp, &cache, log.clone())));
         // Once start-up is over, nobody listens, and the server cannot go on without its workers.
-        if let Err(error) = Builder::new().survive_panics().per_core(count, start)
+        if let Err(error) = builder.per_core(count, start)
             && let Err(mpsc::SendError(Err(error))) = started.send(Err(error))
         {
             tracing::error!("a worker has failed: {error}");

@@ -37,6 +37,7 @@ impl Setup {
         let fixed = [
             ("workers", plan.workers != running.workers),
             ("cache_size", plan.cache_bytes != running.cache_bytes),
+            ("backend", plan.backend != running.backend),
         ];
         match fixed.into_iter().find(|(_, changed)| *changed) {
             Some((key, _)) => Err(io::Error::other(format!("`{key}` has changed, and that needs a restart"))),

@@ -7,7 +7,9 @@ mod releases;
 mod walk;
 mod watch;
 
+use std::ffi::OsStr;
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -75,7 +77,31 @@ fn open(real_path: &Path, flags: OFlag) -> io::Result<Fd> {
     let how = OpenHow::new()
         .flags(OFlag::O_RDONLY | OFlag::O_CLOEXEC | flags)
         .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
-    Ok(Fd::file(nix::fcntl::openat2(AT_FDCWD, real_path, how)?))
+    Ok(Fd::file(match nix::fcntl::openat2(AT_FDCWD, real_path, how) {
+        Err(nix::Error::ENOSYS) => open_by_steps(real_path, flags)?,
+        opened => opened?,
+    }))
+}
+
+/// For sandboxes such as gVisor, which have no `openat2`.
+fn open_by_steps(real_path: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
+    let open = |from: BorrowedFd<'_>, name: &OsStr, flags| {
+        nix::fcntl::openat(
+            from,
+            name,
+            flags | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW,
+            nix::sys::stat::Mode::empty(),
+        )
+    };
+    let mut parent = None::<OwnedFd>;
+    for name in real_path.parent().into_iter().flatten() {
+        parent = Some(open(
+            parent.as_ref().map_or(AT_FDCWD, AsFd::as_fd),
+            name,
+            OFlag::O_PATH | OFlag::O_DIRECTORY,
+        )?);
+    }
+    open(parent.as_ref().map_or(AT_FDCWD, AsFd::as_fd), real_path.file_name().unwrap_or("/".as_ref()), flags)
 }
 
 /// A directory, with a path that leads to it whatever becomes of its name.

@@ -85,7 +85,9 @@ impl State {
 
     /// After the end of the input. A client with further requests in the pipeline is still there.
     fn has_lost_its_client(&self) -> bool {
-        self.work.is_some() && self.pending.is_empty() && !matches!(self.answer, Answer::Complete)
+        self.work.is_some()
+            && self.pending.trim_ascii().is_empty()
+            && !matches!(self.answer, Answer::Complete)
     }
 
     fn restart(&mut self, wait: Wait) {
@@ -182,6 +184,8 @@ impl Connection {
         match (&state.answer, &state.incoming) {
             _ if state.persistence == Persistence::Lingering => Wait::Linger,
             _ if !self.link.is_drained() => Wait::Send,
+            // Its client may have gone, which only a further send would show.
+            (Answer::Stream(_), _) if state.peer_ended => Wait::Send,
             (Answer::Stream(_), Some(body)) if body.is_tunnel() => Wait::Stream,
             (_, Some(body)) if body.waits_for_client() => Wait::Body,
             (Answer::Stream(_), _) => Wait::Stream,
@@ -253,6 +257,10 @@ impl Protocol for Connection {
 }
 
 impl Member for Connection {
+    fn link(&self) -> &Link {
+        &self.link
+    }
+
     fn time_out(self: Rc<Self>, lp: &mut Loop) {
         let state = self.state.borrow();
         let (wait, begun, sending_file) = (state.wait, !state.pending.is_empty(), state.answer.is_file());

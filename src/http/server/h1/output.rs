@@ -71,7 +71,6 @@ impl Exchange for Connection {
         let mut state = self.state.borrow_mut();
         let (incoming, reader) = Incoming::tunnel().filter(|_| awaits && state.incoming.is_none())?;
         (state.incoming, state.persistence, state.work) = (Some(incoming), Persistence::WeClose, None);
-        self.link.probe_when_quiet();
         Some(reader)
     }
 
@@ -195,8 +194,9 @@ impl Connection {
             Ok(None) => state.answer = Answer::Complete,
             Err(_) => {}
         }
+        let is_tunnel = state.is_tunnel();
         drop(state);
-        self.go_on(lp, written.map(drop));
+        self.go_on(lp, written.map(drop), |_| is_tunnel);
     }
 
     fn file_sent(self: Rc<Self>, lp: &mut Loop, progress: io::Result<Progress>) {
@@ -205,6 +205,7 @@ impl Connection {
         }
         let outcome = progress.map(|Progress { sent, rest, socket_full }| {
             self.update_trace(|trace| trace.body_bytes += sent);
+            self.link.note_moved(sent as usize);
             let mut state = self.state.borrow_mut();
             state.restart(Wait::Response);
             state.answer = rest.map_or(Answer::Complete, |rest| Answer::File(Box::new(rest)));
@@ -212,13 +213,20 @@ impl Connection {
                 self.link.await_room(lp);
             }
         });
-        self.go_on(lp, outcome);
+        self.go_on(lp, outcome, |kind| {
+            matches!(kind, io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
+        });
     }
 
     /// A body that cannot be completed ends in a reset, never in what looks like its end.
-    fn go_on(self: Rc<Self>, lp: &mut Loop, outcome: io::Result<()>) {
+    fn go_on(
+        self: Rc<Self>,
+        lp: &mut Loop,
+        outcome: io::Result<()>,
+        is_routine: impl Fn(io::ErrorKind) -> bool,
+    ) {
         let Err(error) = outcome else { return self.proceed(lp) };
-        if !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) {
+        if !is_routine(error.kind()) {
             tracing::warn!("cut a response short: {error}");
         }
         self.abort(lp);

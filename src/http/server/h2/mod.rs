@@ -273,6 +273,10 @@ impl Protocol for Connection {
 }
 
 impl Member for Connection {
+    fn link(&self) -> &Link {
+        &self.link
+    }
+
     fn time_out(self: Rc<Self>, lp: &mut Loop) {
         let state = self.state.borrow();
         let (wait, life) = (state.wait, state.life);

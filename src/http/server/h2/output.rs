@@ -12,7 +12,7 @@ use crate::http::server::response::{Exchange, Head};
 use crate::http::{Body, Headers};
 use crate::proto::h1::{self, Framing, write::Encoder};
 use crate::proto::h2::hpack::{self, Known};
-use crate::proto::h2::{Code, MAX_PAYLOAD_BYTES, MAX_STREAMS, StreamId};
+use crate::proto::h2::{Code, Fatal, MAX_PAYLOAD_BYTES, MAX_STREAMS, StreamId};
 use crate::reactor::{Loop, OpId};
 use crate::stream::{Pulled, Reader};
 
@@ -82,6 +82,10 @@ impl Exchange for Connection {
             Some(stream) => stream.work = Some(work),
             None => _ = lp.cancel(work),
         }
+    }
+
+    fn make_last(&self) {
+        self.state.borrow_mut().session.go_away(self.link.output().tail(), Fatal(Code::NoError, ""));
     }
 
     fn respond(self: Rc<Self>, lp: &mut Loop, id: u32, head: &Head<'_>, body: Body) {

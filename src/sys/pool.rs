@@ -15,23 +15,20 @@ use nix::poll::PollTimeout;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::remote::{Mailbox, Message};
-use crate::sys::{self, Ticket};
+use super::Ticket;
 
-const MAX_THREADS: usize = 256;
 const IDLE_MILLISECONDS: u16 = 10_000;
 
-pub(super) trait Job: Send + Sync {
+pub(crate) trait Job: Send + Sync {
     fn run(&self);
-    /// `true` if the job had not begun, and now never will.
-    fn withdraw(&self) -> bool;
 }
 
-pub(super) struct Pool(Arc<Shared>);
+pub(crate) struct Pool(Arc<Shared>);
 
 struct Shared {
     queue: SegQueue<(Ticket, Arc<dyn Job>)>,
-    results: Arc<Mailbox>,
+    on_end: Box<dyn Fn(Ticket) + Send + Sync>,
+    max_threads: usize,
     bell: EventFd,
     /// Idle threads wait here for the bell. Epoll wakes one, the last to have come: its cache is warm.
     waiting_room: Epoll,
@@ -43,12 +40,23 @@ struct Shared {
 }
 
 impl Pool {
-    pub fn new(results: Arc<Mailbox>) -> io::Result<Self> {
+    /// `on_end` is called on a job's thread, once that has let go of the job.
+    pub fn new(max_threads: usize, on_end: impl Fn(Ticket) + Send + Sync + 'static) -> io::Result<Self> {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let waiting_room = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         waiting_room.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
         let (queue, rung, idle, threads, closed) = Default::default();
-        let shared = Arc::new(Shared { queue, results, bell, waiting_room, rung, idle, threads, closed });
+        let shared = Arc::new(Shared {
+            queue,
+            on_end: Box::new(on_end),
+            max_threads,
+            bell,
+            waiting_room,
+            rung,
+            idle,
+            threads,
+            closed,
+        });
         shared.add_thread()?;
         Ok(Self(shared))
     }
@@ -81,7 +89,7 @@ impl Shared {
     fn add_thread(self: &Arc<Self>) -> io::Result<()> {
         if self
             .threads
-            .fetch_update(SeqCst, SeqCst, |count| (count < MAX_THREADS).then_some(count + 1))
+            .fetch_update(SeqCst, SeqCst, |count| (count < self.max_threads).then_some(count + 1))
             .is_err()
         {
             return Ok(());
@@ -97,7 +105,7 @@ impl Shared {
     }
 
     fn work(self: &Arc<Self>) {
-        sys::become_background_thread();
+        super::thread::become_background_thread();
         while self.wait_for_work() {
             self.idle.fetch_sub(1, SeqCst);
             self.rung.store(false, SeqCst);
@@ -111,7 +119,7 @@ impl Shared {
                 }
                 job.run();
                 drop(job);
-                self.results.send(Message::JobEnded(ticket));
+                (self.on_end)(ticket);
             }
             self.idle.fetch_add(1, SeqCst);
         }
