@@ -12,7 +12,11 @@ use ringloop::{Loop, Signal, stream};
 use support::{PATIENCE, eventually};
 
 fn descriptors() -> usize {
-    std::fs::read_dir("/proc/self/fd").unwrap().count()
+    support::descriptors(std::process::id())
+}
+
+fn resident_kib() -> usize {
+    support::child::memory_kib(std::process::id(), "RssAnon")
 }
 
 /// Starts one of everything, none of which ends by itself.
@@ -77,4 +81,9 @@ fn no_descriptor_or_memory_outlives_its_loop() {
     // The count is by thread, so what the pool's threads free shows as kept: a few KiB a loop.
     let kept = allocation_counter::measure(|| (0..10).for_each(|_| ends(Loop::stop, 20))).bytes_current;
     assert!(kept < 10 * (32 << 10), "{kept} bytes were kept");
+
+    let before = resident_kib();
+    (0..1000).for_each(|_| ringloop::run(|lp| _ = lp.set_timeout(Duration::ZERO, |_| ())).unwrap());
+    eventually(|| descriptors() == baseline);
+    assert!(resident_kib() < before + 1000, "a thousand loops kept {} KiB", resident_kib() - before);
 }

@@ -24,7 +24,9 @@ fn however_cut<T: PartialEq + std::fmt::Debug>(input: &[u8], read: impl Fn(std::
 }
 
 fn assert_one_line(name: &str, value: &[u8]) {
-    assert!(proto::TOKEN.contains_all(name.as_bytes()) && value.iter().all(|&byte| proto::is_field_text(byte)));
+    assert!(
+        proto::TOKEN.contains_all(name.as_bytes()) && value.iter().all(|&byte| proto::is_field_text(byte))
+    );
 }
 
 /// Writes down what a stream of messages says. `head` reads one head.
@@ -32,7 +34,8 @@ fn messages(
     pieces: std::slice::Chunks<'_, u8>,
     head: impl Fn(&[u8], usize, usize) -> Result<(String, Framing), h1::Error>,
 ) -> (Vec<u8>, Result<(), h1::Error>) {
-    let (mut said, mut pending, mut scanner, mut body) = (Vec::new(), Vec::new(), Scanner::default(), None::<Decoder>);
+    let (mut said, mut pending, mut scanner, mut body) =
+        (Vec::new(), Vec::new(), Scanner::default(), None::<Decoder>);
     let outcome = pieces.into_iter().try_for_each(|piece| {
         pending.extend(piece);
         let mut rest = &pending[..];
@@ -86,7 +89,8 @@ pub fn h1_response(input: &[u8]) {
 /// Answers each request, so that streams also close and windows move.
 pub fn h2(input: &[u8]) {
     however_cut(input, |pieces| {
-        let (mut out, mut framer, mut fields) = (buf::SendQueue::default(), h2::Framer::default(), hpack::Fields::default());
+        let (mut out, mut framer, mut fields) =
+            (buf::SendQueue::default(), h2::Framer::default(), hpack::Fields::default());
         let mut session = h2::Session::<()>::new(out.tail(), LIMITS);
         let opening: [&[u8]; 2] = [h2::PREFACE, b"\0\0\0\x04\0\0\0\0\0"];
         let outcome = opening.into_iter().chain(pieces).try_for_each(|mut piece| {
@@ -95,10 +99,17 @@ pub fn h2(input: &[u8]) {
                     Event::Request { id, .. } => {
                         h1::with_room(fields.len(), |room| {
                             let head = h2::RequestHead::parse(&fields, room, LIMITS.line_bytes);
-                            head.iter().flat_map(|head| head.fields).for_each(|field| assert_one_line(field.name, field.value));
+                            head.iter()
+                                .flat_map(|head| head.fields)
+                                .for_each(|field| assert_one_line(field.name, field.value));
                         });
                         session.send_headers(out.tail(), id, false, |out| out.push(hpack::STATUS_OK));
-                        session.send_data(&mut out, id, &mut bytes::Bytes::from_static(&[0; 300]), id % 4 == 1);
+                        session.send_data(
+                            &mut out,
+                            id,
+                            &mut bytes::Bytes::from_static(&[0; 300]),
+                            id % 4 == 1,
+                        );
                         session.take_finished(id);
                     }
                     Event::Data { id, data, .. } => session.release(out.tail(), id, data.len() as u32, true),
@@ -115,14 +126,20 @@ pub fn h2(input: &[u8]) {
 
 /// Two blocks share a table. What either gives is within the limits, and survives our own encoding.
 pub fn hpack(input: &[u8]) {
-    let (mut decoder, mut fields, mut again) = (hpack::Decoder::default(), hpack::Fields::default(), hpack::Fields::default());
+    let (mut decoder, mut fields, mut again) =
+        (hpack::Decoder::default(), hpack::Fields::default(), hpack::Fields::default());
     for block in <[_; 2]>::from(input.split_at(input.len() / 2)) {
         let Ok(_) = decoder.decode(block, &mut fields, LIMITS.head_bytes, LIMITS.fields) else { return };
         let size: usize = fields.iter().map(|(name, value)| name.len() + value.len()).sum();
         assert!(fields.len() <= LIMITS.fields && size <= LIMITS.head_bytes);
-        let named = || fields.iter().filter(|(name, _)| name.iter().all(|&byte| byte == b'-' || byte.is_ascii_lowercase()));
+        let named = || {
+            fields
+                .iter()
+                .filter(|(name, _)| name.iter().all(|&byte| byte == b'-' || byte.is_ascii_lowercase()))
+        };
         let mut encoded = Vec::new();
-        named().for_each(|(name, value)| hpack::write_field(&mut encoded, str::from_utf8(name).unwrap(), value));
+        named()
+            .for_each(|(name, value)| hpack::write_field(&mut encoded, str::from_utf8(name).unwrap(), value));
         hpack::Decoder::default().decode(&encoded, &mut again, 1 << 20, 1000).unwrap();
         assert!(again.iter().eq(named()));
     }

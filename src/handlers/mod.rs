@@ -30,6 +30,9 @@ fn fail(lp: &mut Loop, response: Response, error: &io::Error) {
     static SHORTAGE: Notice = Notice::new();
     match error.kind() {
         _ if is_shortage(error) => {
+            if matches!(crate::os_error(error), Some(libc::EMFILE | libc::ENFILE)) {
+                response.report_shortage(lp);
+            }
             if SHORTAGE.is_due() {
                 tracing::warn!("answering 503 while this lasts: {error}");
             }

@@ -18,7 +18,7 @@ use super::spread::{Admit, Group, Membership, Seat};
 use super::{Address, Link, Stream};
 use crate::error::{Notice, context};
 use crate::reactor::{Callback, Loop, OpId, Site, Subscriber};
-use crate::sys::{Completion, Fd, Op, Payload};
+use crate::sys::{Completion, Fd, Op, Payload, Readiness};
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
@@ -115,7 +115,7 @@ impl Listener {
         self.accept_or(lp, on_connection, |_| ())
     }
 
-    /// As [`accept`](Self::accept), and calls `on_shortage` whenever there is no descriptor to be had.
+    /// As [`accept`](Self::accept), and calls `on_shortage` whenever a client waits for a descriptor.
     #[track_caller]
     pub(crate) fn accept_or(
         &self,
@@ -174,7 +174,9 @@ impl Subscriber for Acceptor {
             match completion.result {
                 Err(error) if error.raw_os_error() != Some(libc::ECONNABORTED) => {
                     static FAILING: Notice = Notice::new();
-                    if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+                    if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+                        && self.listener.socket.is_ready(Readiness::Readable)
+                    {
                         (self.on_shortage)(lp);
                     }
                     if FAILING.is_due() {

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
-use super::{Op, Readiness};
+use super::Op;
 
 /// Memory that an operation owns.
 #[derive(Clone, Copy)]
@@ -105,11 +105,7 @@ impl Op {
                 }
             }
             Self::Poll { fd, until, repeat } => {
-                let events = match until {
-                    Readiness::Readable => libc::POLLIN,
-                    Readiness::Writable => libc::POLLOUT,
-                };
-                Call::Poll { fd: fd.as_raw_fd(), events, repeat: *repeat }
+                Call::Poll { fd: fd.as_raw_fd(), events: *until as i16, repeat: *repeat }
             }
             Self::Open { path, flags, mode } => {
                 Call::Open { path: path.as_ptr(), flags: *flags | libc::O_CLOEXEC, mode: *mode }

@@ -7,6 +7,10 @@ use std::cell::RefCell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+
+use super::Readiness;
+
 thread_local! {
     /// Descriptors that wait for this thread's driver to close them; `None` where no loop runs.
     static ORPHANS: RefCell<Option<Vec<Orphan>>> = const { RefCell::new(None) };
@@ -31,6 +35,12 @@ impl Fd {
 
     pub fn file(fd: impl Into<OwnedFd>) -> Self {
         Self(Arc::new(Shared(Some(Orphan { fd: fd.into(), may_block: true }))))
+    }
+
+    /// For a socket. A failure counts as ready, so that the operation meets it.
+    pub fn is_ready(&self, until: Readiness) -> bool {
+        let events = PollFlags::from_bits_retain(until as i16);
+        nix::poll::poll(&mut [PollFd::new(self.as_fd(), events)], PollTimeout::ZERO) != Ok(0)
     }
 }
 

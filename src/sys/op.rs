@@ -64,13 +64,14 @@ pub(crate) enum Op {
 }
 
 #[derive(Clone, Copy)]
+#[repr(i16)]
 pub(crate) enum Readiness {
-    Readable,
-    Writable,
+    Readable = libc::POLLIN,
+    Writable = libc::POLLOUT,
 }
 
 pub(crate) struct Completion {
-    /// A count of bytes, where the operation moves any.
+    /// A count of bytes, where the operation moves any; the events, for a poll.
     pub result: io::Result<usize>,
     pub payload: Payload,
     /// The operation has ended. One that repeats can end after a success, too.

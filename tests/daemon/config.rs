@@ -25,8 +25,7 @@ fn a_config_works_as_people_save_and_type_it() {
         [("\"64 MB\"", 64_000_000), ("\"64mb\"", 64_000_000), ("\"1.5MiB\"", 3 << 19), ("2000000", 2_000_000)]
     {
         let _daemon = home.start(&format!("cache_size = {size}\n{SITE}"));
-        let status: Value = serde_json::from_str(&home.ringloop("status", &["--json"]).unwrap()).unwrap();
-        assert_eq!(status["cache_limit_bytes"], bytes);
+        assert_eq!(home.status()["cache_limit_bytes"], bytes);
     }
 }
 

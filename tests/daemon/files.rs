@@ -196,9 +196,7 @@ fn tags_follow_content_so_replicas_agree_and_fixed_times_fool_nobody(protocol: P
 
 /// The memory that the daemon gains for each connection that `connect` leaves open.
 fn bytes_per_connection<C>(daemon: &crate::Daemon, most: u64, connect: impl Fn() -> C) -> usize {
-    use nix::sys::resource::{Resource, getrlimit, setrlimit};
-    let (_, allowed) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, allowed, allowed).unwrap();
+    let allowed = support::allow_all_descriptors();
     // The first requests touch the receive buffers, which all the connections of a worker share.
     (0..30).for_each(|_| drop([(); 40].map(|()| connect())));
     let before = daemon.process.memory_kib("RssAnon");

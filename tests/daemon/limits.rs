@@ -1,7 +1,11 @@
-//! Each limit, just below and just above.
+//! Limits, just below and just above. Those of other parts are tried with their parts.
 
-use crate::support::{Wire, eventually};
-use crate::{Home, SITE};
+use std::io::Write;
+
+use crate::proxy::{self, Upstream};
+use crate::store;
+use crate::support::{Wire, eventually, request};
+use crate::{Daemon, Home, SITE};
 
 #[test]
 fn a_client_past_its_rate_gets_429_on_every_worker_and_others_do_not() {
@@ -37,6 +41,114 @@ fn a_client_past_its_connections_gets_429_until_one_closes() {
     other.bind(&std::net::SocketAddr::from(([127, 0, 0, 2], 0)).into()).unwrap();
     other.connect(&daemon.addresses[0].into()).unwrap();
     assert_eq!(Wire::<std::net::TcpStream>(std::io::BufReader::new(other.into())).get("/", &[]).status, 404);
+    drop(extra);
+    eventually(|| home.status()["connections"] == 3);
+    let mut standing = Vec::from_iter((0..64).map(|_| daemon.wire()));
+    eventually(|| home.status()["connections"] == 3 + 64);
+    assert!(daemon.wire().ends_cleanly());
+    standing.clear();
     wires.pop();
     eventually(|| daemon.get("/").status == 404);
+}
+
+/// With its data capped at 1 GiB and its CPU at a minute, so that a runaway fails the test.
+fn capped(home: &Home, config: &str) -> Daemon {
+    home.start_under(&["sh", "-c", "ulimit -d 1048576 && ulimit -t 60 && exec \"$0\" \"$@\""], config)
+}
+
+/// `status` gets the limit, and then one more.
+#[track_caller]
+fn at_and_past(limit: usize, expected: [u16; 2], status: impl FnMut(usize) -> u16) {
+    assert_eq!([limit, limit + 1].map(status), expected);
+}
+
+#[test]
+fn a_request_is_taken_up_to_each_default_limit() {
+    let home = Home::new();
+    home.put("a", [0; 100]);
+    std::fs::create_dir(home.path("store")).unwrap();
+    let daemon = capped(&home, &format!("{SITE}[site.route.\"/s\"]\nstore = \"store\"\n{}", store::OPEN));
+    let send = |text: String| daemon.wire().send(text).head().status;
+    let get = |headers: &[&str]| send(request("GET", "/a", headers));
+    at_and_past(16 << 10, [200, 414], |size| {
+        send(request("GET", &format!("/a?{}", "x".repeat(size - 18)), &[]))
+    });
+    at_and_past(64 << 10, [200, 431], |size| get(&[&format!("X: {}", "x".repeat(size - 41))]));
+    at_and_past(128, [200, 431], |count| get(&vec!["X: x"; count - 1]));
+    at_and_past(32, [206, 200], |count| get(&[&format!("Range: bytes={}", "0-0,".repeat(count))]));
+    at_and_past(64 << 30, [100, 413], |size| {
+        send(request("PUT", "/s/a", &["Expect: 100-continue", &format!("Content-Length: {size}")]))
+    });
+    at_and_past(16 << 10, [201, 400], |size| {
+        send(
+            request("PUT", "/s/b", &["Transfer-Encoding: chunked"])
+                + &format!("0\r\nX: {}\r\n\r\n", "x".repeat(size - 10)),
+        )
+    });
+    at_and_past(1024, [201, 414], |size| {
+        send(request(
+            "PUT",
+            &format!("/s/{}{}", format!("{}/", "d".repeat(199)).repeat(5), "x".repeat(size - 1000)),
+            &[],
+        ))
+    });
+    let skipped = |size| {
+        daemon
+            .wire()
+            .send(request("GET", "/a", &[&format!("Content-Length: {size}")]))
+            .reply()
+            .header("Connection")
+    };
+    assert_eq!([256 << 10, (256 << 10) + 1].map(skipped), ["", "close"]);
+    (1..=41).for_each(|count| {
+        home.link(&format!("www/{count}"), if count == 1 { "a".into() } else { (count - 1).to_string() })
+    });
+    at_and_past(40, [200, 404], |count| daemon.get(&format!("/{count}")).status);
+}
+
+#[test]
+fn an_upstream_is_heard_up_to_each_limit() {
+    let (home, upstream) = (Home::new(), Upstream::new());
+    let daemon = capped(&home, &format!("{SITE}{}", proxy::route(&upstream.url())));
+    let answer = |before: String, fields: String| {
+        let mut client = daemon.wire();
+        client.send(request("GET", "/api", &[]));
+        let mut server = upstream.accept();
+        proxy::head(&mut server);
+        let _refused =
+            server.0.get_mut().write_all(format!("{before}HTTP/1.0 204 \r\n{fields}\r\n").as_bytes());
+        client.head().status
+    };
+    at_and_past(256 << 10, [204, 502], |size| {
+        answer(String::new(), format!("X: {}\r\n", "x".repeat(size - 22)))
+    });
+    at_and_past(1024, [204, 502], |count| answer(String::new(), "X: x\r\n".repeat(count)));
+    at_and_past(32, [204, 502], |count| answer("HTTP/1.1 102 \r\n\r\n".repeat(count), String::new()));
+    at_and_past(7, [204, 508], |count| {
+        daemon
+            .send("OPTIONS", "/api", &["Max-Forwards: 0", &format!("Via: {}", "1.1 ringloop,".repeat(count))])
+            .status
+    });
+}
+
+#[test]
+fn the_operators_files_are_taken_up_to_their_limits() {
+    let home = Home::new();
+    let accepts = |name: &str, start: &str, size: usize| {
+        home.write(name, format!("{start}{}", "x".repeat(size - start.len())));
+        home.ringloop("check", &[]).is_ok()
+    };
+    let config = format!("{}write = {{ tokens_file = \"tokens\" }}\n#", SITE.replace("dir", "store"));
+    home.write("tokens", "");
+    assert_eq!([16 << 20, (16 << 20) + 1].map(|size| accepts("ringloop.toml", &config, size)), [true, false]);
+    assert_eq!(
+        [1024, 1025].map(|count| accepts("ringloop.toml", &format!("workers = {count}\n{config}"), 1000)),
+        [true, false]
+    );
+    home.configure(&config);
+    assert_eq!([16 << 20, (16 << 20) + 1].map(|size| accepts("tokens", "#", size)), [true, false]);
+    assert_eq!([512, 513].map(|size| accepts("tokens", "", size)), [true, false]);
+    home.configure(&crate::certificates::secured(SITE, "site"));
+    let pem = std::fs::read_to_string(home.path("site.cert")).unwrap();
+    assert_eq!([1 << 20, (1 << 20) + 1].map(|size| accepts("site.cert", &pem, size)), [true, false]);
 }

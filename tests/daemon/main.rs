@@ -9,6 +9,7 @@ mod certificates;
 mod clients;
 mod compression;
 mod config;
+mod containers;
 mod deploys;
 mod files;
 mod freshness;
@@ -18,9 +19,11 @@ mod logs;
 mod operations;
 mod outside;
 mod peers;
+mod pressure;
 mod proxy;
 mod routes;
 mod slow_disk;
+mod soak;
 mod store;
 #[path = "../support/mod.rs"]
 mod support;
@@ -110,6 +113,16 @@ impl Home {
         Daemon { protocol: self.1, ..Daemon::new(Running::start(self.command("run"))) }
     }
 
+    /// As [`Self::start`], by way of a command that ends in running its arguments.
+    fn start_under(&self, wrapper: &[&str], config: &str) -> Daemon {
+        self.configure(config);
+        Daemon::new(Running::start(self.prepare(wrapped(wrapper), "run")))
+    }
+
+    fn status(&self) -> serde_json::Value {
+        serde_json::from_str(&self.ringloop("status", &["--json"]).unwrap()).unwrap()
+    }
+
     /// Serves `www`, with these settings for its route.
     fn serve(&self, settings: &str) -> Daemon {
         self.start(&format!("{SITE}{settings}"))
@@ -127,6 +140,12 @@ impl Home {
         }
         Daemon::new(Running::start(command))
     }
+}
+
+fn wrapped(wrapper: &[&str]) -> Command {
+    let mut command = Command::new(wrapper[0]);
+    command.args(&wrapper[1..]).arg(PROGRAM);
+    command
 }
 
 fn finish(command: &mut Command) -> Result<String, String> {

@@ -77,7 +77,7 @@ fn dead() -> (socket2::Socket, String) {
     (socket, url)
 }
 
-fn route(upstreams: &str) -> String {
+pub fn route(upstreams: &str) -> String {
     format!("[site.route.\"/api\"]\nproxy = {upstreams}\n")
 }
 
@@ -505,7 +505,7 @@ fn a_tunnel_that_its_client_has_left_ends_though_the_upstream_keeps_it() {
     server.send("HTTP/1.1 101 Go\r\nConnection: upgrade\r\nUpgrade: a\r\n\r\n");
     client.head();
     drop(client);
-    eventually(|| home.ringloop("status", &[]).unwrap().contains("connections  0"));
+    eventually(|| home.status()["connections"] == 0);
 }
 
 #[test]
@@ -542,13 +542,9 @@ fn a_name_is_looked_up_again_while_its_connection_is_busy() {
     old.echo("old");
     Upstream(TcpListener::bind(("127.0.0.2", port)).unwrap()).echo("new");
     let hosts = home.write("hosts", "127.0.0.1 app.test\n");
-    home.configure(&format!("{SITE}{}", route(&format!("\"http://app.test:{port}\""))));
-    let mut command = Command::new("unshare");
-    command
-        .args(["--mount", "sh", "-c", "mount --bind \"$0\" /etc/hosts && exec \"$@\""])
-        .arg(hosts)
-        .arg(PROGRAM);
-    let daemon = Daemon::new(Running::start(home.prepare(command, "run")));
+    let bind = format!("mount --bind {hosts:?} /etc/hosts && exec \"$0\" \"$@\"");
+    let config = format!("{SITE}{}", route(&format!("\"http://app.test:{port}\"")));
+    let daemon = home.start_under(&["unshare", "--mount", "sh", "-c", &bind], &config);
     let mut client = daemon.wire();
     assert_eq!(client.get("/api", &[]).header("Name"), "old");
     home.write("hosts", "127.0.0.2 app.test\n");

@@ -24,6 +24,8 @@ enum Step {
 struct State {
     hangs_at: Option<Step>,
     held: Vec<Box<dyn FnOnce() + Send>>,
+    /// The kernel is told not to ask again, so that this process can end with files open on it.
+    refuses_flush: bool,
     /// Every byte of every file, and its time.
     version: u8,
 }
@@ -105,7 +107,11 @@ impl Filesystem for Disk {
     }
 
     fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        self.answer(Step::Close, || reply.ok());
+        let refuses = self.0.lock().unwrap().refuses_flush;
+        self.answer(
+            Step::Close,
+            move || if refuses { reply.error(fuser::Errno::ENOSYS) } else { reply.ok() },
+        );
     }
 }
 
@@ -115,13 +121,14 @@ struct Mounted(Disk, #[expect(dead_code, reason = "it unmounts")] fuser::Backgro
 impl Mounted {
     /// Under a running server, which must notice the new mount.
     fn at(home: &Home) -> Self {
-        std::fs::create_dir(home.path("www/slow")).unwrap();
         home.link("www/link", "slow");
-        let disk = Disk::default();
-        Self(
-            disk.clone(),
-            fuser::spawn_mount(disk, home.path("www/slow"), &fuser::Config::default()).unwrap(),
-        )
+        Self::named(home, "slow")
+    }
+
+    fn named(home: &Home, name: &str) -> Self {
+        let (disk, path) = (Disk::default(), home.path("www").join(name));
+        std::fs::create_dir(&path).unwrap();
+        Self(disk.clone(), fuser::spawn_mount(disk, path, &fuser::Config::default()).unwrap())
     }
 }
 
@@ -190,4 +197,102 @@ fn a_change_that_raises_no_event_is_seen_at_once() {
         mount.0.0.lock().unwrap().version = version;
         (0..4).for_each(|_| assert_eq!(daemon.get("/slow/3").body, [version; 3]));
     }
+}
+
+#[test]
+#[ignore = "needs root, for FUSE"]
+fn a_dozen_hung_mounts_leave_threads_for_a_healthy_one() {
+    let home = Home::new();
+    let daemon = home.serve("");
+    let mounts = Vec::from_iter((0..12).map(|number| Mounted::named(&home, &number.to_string())));
+    mounts.iter().for_each(|mount| mount.0.hang_at(Some(Step::Open)));
+    let mut victims = Vec::from_iter((0..12 * 80).map(|_| daemon.wire()));
+    for (number, wire) in victims.iter_mut().enumerate() {
+        wire.send(request("GET", &format!("/{}/{}", number / 80, number + 2), &[]));
+    }
+    eventually(|| mounts.iter().all(|mount| mount.0.0.lock().unwrap().held.len() == 64));
+    home.put("cold", "cold");
+    assert_eq!([daemon.get("/cold").ok(), daemon.get("/cold").ok()], ["cold"; 2]);
+}
+
+#[test]
+#[ignore = "needs root, for FUSE, and 17,000 descriptors"]
+fn past_the_queue_of_a_hung_mount_the_answer_is_503_until_it_is_back() {
+    crate::support::allow_all_descriptors();
+    let home = Home::new();
+    home.write("ringloop.toml", format!("workers = 1\n{SITE}"));
+    let daemon = crate::Daemon::new(crate::Running::start(home.command("run")));
+    let mount = Mounted::at(&home);
+    daemon.get("/slow/2").ok();
+    mount.0.hang_at(Some(Step::Open));
+    let mut waiting = Vec::from_iter((0..32 + 16_384).map(|_| daemon.wire()));
+    for (number, wire) in waiting.iter_mut().enumerate() {
+        wire.send(request("HEAD", &format!("/slow/{}", number + 3), &[]));
+    }
+    eventually(|| home.status()["requests"] == 1 + waiting.len());
+    assert_eq!(
+        ["/slow/20000", "/slow/20001", "/none"].map(|target| daemon.get(target).status),
+        [503, 503, 404]
+    );
+    mount.0.hang_at(None);
+    assert!(waiting.iter_mut().all(|wire| wire.head().status == 200));
+    assert_eq!((daemon.get("/slow/20000").status, daemon.stop().matches("503").count()), (200, 1));
+}
+
+/// Closing a ring does not wait for its reads, so their buffers must outlive the loop.
+#[test]
+#[ignore = "needs root, for FUSE"]
+fn a_read_that_outlasts_its_loop_writes_to_no_memory_of_ours() {
+    use std::os::unix::fs::OpenOptionsExt;
+    const SIZE: usize = 50_000;
+    let home = Home::new();
+    let mount = Mounted::at(&home);
+    mount.0.0.lock().unwrap().refuses_flush = true;
+    std::fs::read(home.path("www/slow/2")).unwrap();
+    let file = std::fs::File::options()
+        .read(true)
+        .custom_flags(libc::O_DIRECT)
+        .open(home.path("www/slow/50000"))
+        .unwrap();
+    mount.0.hang_at(Some(Step::Read));
+    let disk = mount.0.clone();
+    ringloop::run(|lp| {
+        (0..8).for_each(|_| {
+            _ = ringloop::fs::File::adopt(file.try_clone().unwrap(), "").read_at(lp, 0, SIZE, |_, _| ())
+        });
+        lp.offload(move || disk.await_victim(), |lp, _| lp.stop());
+    })
+    .unwrap();
+    let canaries = vec![vec![7u8; SIZE]; 200];
+    mount.0.hang_at(None);
+    assert_eq!(std::io::read_to_string(file).unwrap().len(), SIZE);
+    assert!(canaries.concat().iter().all(|&byte| byte == 7));
+}
+
+#[test]
+#[ignore = "needs root, for FUSE"]
+fn when_every_kernel_worker_hangs_sockets_go_on_and_files_wait_their_turn() {
+    let home = Home::new();
+    let mount = Mounted::at(&home);
+    mount.0.hang_at(Some(Step::Open));
+    let (disk, (opened, results)) = (mount.0.clone(), std::sync::mpsc::channel());
+    ringloop::run(|lp| {
+        for opened in vec![opened; 400] {
+            ringloop::fs::open(lp, home.path("www/slow/2"), ringloop::fs::Mode::Read, move |_, file| {
+                _ = opened.send(file.is_ok())
+            });
+        }
+        let server = ringloop::http::create_server(|lp, _, response| response.send(lp, "up"));
+        let address = server.listen(lp, "127.0.0.1:0").unwrap().tcp().unwrap();
+        let visit = move || {
+            eventually(|| disk.0.lock().unwrap().held.len() == 256);
+            assert_eq!(crate::support::get(address, "/", &[]).ok(), "up");
+            disk.hang_at(None);
+        };
+        lp.offload(visit, move |lp, visited| {
+            visited.map(|()| server.close(lp, Duration::ZERO, |_| ())).unwrap()
+        });
+    })
+    .unwrap();
+    assert_eq!(results.iter().filter(|&opened| opened).count(), 400);
 }

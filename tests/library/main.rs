@@ -11,6 +11,7 @@ mod guard;
 mod h2;
 mod net;
 mod reactor;
+mod ring;
 mod server;
 #[path = "../support/mod.rs"]
 mod support;

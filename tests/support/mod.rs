@@ -19,6 +19,18 @@ pub fn noise(length: usize, seed: u64) -> Vec<u8> {
     bytes
 }
 
+/// Raises this process's limit on open files, and returns it.
+pub fn allow_all_descriptors() -> u64 {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let (_, allowed) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, allowed, allowed).unwrap();
+    allowed
+}
+
+pub fn descriptors(process: u32) -> usize {
+    std::fs::read_dir(format!("/proc/{process}/fd")).unwrap().count()
+}
+
 /// For a state that no event announces.
 #[track_caller]
 pub fn eventually(mut holds: impl FnMut() -> bool) {

@@ -72,7 +72,9 @@ impl Protocol {
             return over_h2(Eager(stream), method, target, &headers, body).map_err(io::Error::other);
         }
         let mut wire = Wire(io::BufReader::new(stream));
-        io::BufRead::fill_buf(&mut wire.send(request(method, target, &headers)).send(body).0)?;
+        if io::BufRead::fill_buf(&mut wire.send(request(method, target, &headers)).send(body).0)?.is_empty() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
         let head = wire.head();
         Ok(Reply { body: if method == "HEAD" { Vec::new() } else { wire.body(&head)? }, ..head })
     }

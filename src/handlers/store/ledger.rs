@@ -129,6 +129,10 @@ impl Ledger {
             .for_each(|order| order.set(name, new.map(|size| (micros(SystemTime::now()), size))));
     }
 
+    pub fn has_candidates(&self) -> bool {
+        self.order.as_ref().is_some_and(|order| !order.by_time.is_empty())
+    }
+
     /// With the size that it was counted at.
     pub fn least_recently_used(&mut self, uses: &Uses) -> Option<(Arc<Path>, u64)> {
         let order = self.order.as_mut()?;

@@ -227,7 +227,7 @@ impl Volume {
         let fits = |ledger: &Ledger| {
             ledger.used.saturating_sub(old.unwrap_or(0)) + size <= limit && has_names(ledger)
         };
-        let can_evict = |ledger: &Ledger| options.evict && ledger.names <= max_names(limit);
+        let can_evict = |ledger: &Ledger| options.evict && ledger.has_candidates();
         if !self.has_room(ledger, options, fits)? && !can_evict(ledger) {
             return Err(Refusal::FULL);
         }
@@ -235,7 +235,7 @@ impl Volume {
         Ok(found.make_parents()?)
     }
 
-    /// Stops at the first failure, which the next upload may not meet.
+    /// Stops at the first failure. That file goes to the back, so that the next upload does not meet it.
     fn evict(&self, ledger: &mut Ledger, options: &Options, newcomer: &Path) {
         let Some((limit, uses)) = options.max_size.zip(self.0.uses.get()).filter(|_| options.evict) else {
             return;
@@ -247,6 +247,7 @@ impl Volume {
             match Found::new(self.path(), &name).and_then(|found| found.remove_with_parents(&name)) {
                 Ok(directories) => ledger.names = ledger.names.saturating_sub(directories),
                 Err(Refusal::Disk(error)) if error.kind() != io::ErrorKind::PermissionDenied => {
+                    ledger.note(&name, Some(size), Some(size));
                     return tracing::warn!("cannot evict {:?}: {error}", self.path().join(name));
                 }
                 Err(_) => {}

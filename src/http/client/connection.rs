@@ -48,7 +48,7 @@ impl Connection {
         this.link.attach(lp, &this);
         // The call's timer keeps the loop alive, so that an idle connection does not.
         this.link.set_in_background(lp, true);
-        this.link.read_on_when_refused();
+        this.link.read_on_when_refused(true);
         this
     }
 
@@ -157,6 +157,7 @@ impl Connection {
         let Exchange { call, outflow, reading, .. } = exchange;
         if let Reading::Switched(headers, early) = reading {
             self.link.set_in_background(lp, false);
+            self.link.read_on_when_refused(false);
             let (body, tunnel) = Stream::take_over(lp, Rc::clone(&self.link), early.into());
             call.deliver(lp, StatusCode::SWITCHING_PROTOCOLS, headers, body, Some(tunnel));
             return call.end(lp);

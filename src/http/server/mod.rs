@@ -137,8 +137,7 @@ impl Server {
         let endpoint = Rc::new(Endpoint { server, address, expects_proxy_header, tls, retired });
         let (listed, entrance) = (Rc::downgrade(&endpoint), Entrance::new(endpoint));
         let server = Rc::clone(&self.0);
-        // Files and upstreams take descriptors too, so they can run out below the limit on connections.
-        let make_room = move |lp: &mut Loop| (0..SHED_AT_ONCE).for_each(|_| _ = server.shed(lp));
+        let make_room = move |lp: &mut Loop| server.free_descriptors(lp);
         let accept = listener.accept_or(lp, move |lp, stream| entrance.admit(lp, stream), make_room)?;
         self.0.accepts.borrow_mut().push((listed, accept));
         Ok(())
@@ -314,12 +313,17 @@ impl Shared {
                 "a loop is at its limit of {limit} connections; the quietest make room for new ones"
             );
         }
-        self.shed(lp)
+        self.shed(lp, false)
+    }
+
+    /// Files and upstreams take descriptors too, so they can run out below the limit on connections.
+    fn free_descriptors(&self, lp: &mut Loop) {
+        (0..SHED_AT_ONCE).for_each(|_| _ = self.shed(lp, true));
     }
 
     /// Whether there was a connection to spare.
-    fn shed(&self, lp: &mut Loop) -> bool {
-        let victim = self.roster.borrow_mut().least_useful();
+    fn shed(&self, lp: &mut Loop, spares_newcomers: bool) -> bool {
+        let victim = self.roster.borrow_mut().least_useful(spares_newcomers);
         victim.map(|victim| victim.abort(lp)).is_some()
     }
 

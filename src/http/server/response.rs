@@ -12,6 +12,9 @@ use crate::stream::{self, Reader, Writer};
 
 /// A connection, as far as a response needs it.
 pub(super) trait Exchange {
+    #[cfg(feature = "handlers")]
+    fn server(&self) -> &Rc<super::Shared>;
+
     /// Whether request `id` is still to be answered.
     fn awaits(&self, id: u32) -> bool;
 
@@ -121,6 +124,14 @@ impl Response {
     pub(super) fn last(self) -> Self {
         self.exchange().inspect(|exchange| exchange.make_last());
         self
+    }
+
+    /// Has the server close connections that it can spare, since descriptors have run out.
+    #[cfg(feature = "handlers")]
+    pub(crate) fn report_shortage(&self, lp: &mut Loop) {
+        if let Some(server) = self.exchange().map(|exchange| Rc::clone(exchange.server())) {
+            lp.defer(move |lp| server.free_descriptors(lp));
+        }
     }
 
     /// Takes `headers` in place of those that were added.

@@ -115,7 +115,7 @@ impl Roster {
 
     /// A connection to give up for a new one: of a sample, the one whose client has been quiet longest.
     /// One with a request under way is taken only if that has been stuck, or trickling, for a while.
-    pub fn least_useful(&mut self) -> Option<Rc<dyn Member>> {
+    pub fn least_useful(&mut self, spares_newcomers: bool) -> Option<Rc<dyn Member>> {
         let size = self.entries.capacity().max(1);
         let indexes = (self.shed_cursor..self.shed_cursor + size).map(|index| index % size);
         let mut last = self.shed_cursor;
@@ -125,6 +125,7 @@ impl Roster {
             .take(SHED_SAMPLE);
         let uselessness =
             |entry: &Entry| match entry.wait {
+                Wait::Head if spares_newcomers && self.waited(entry) <= 1 => None,
                 Wait::Head | Wait::Idle | Wait::Linger => Some(self.waited(entry)),
                 Wait::Body => Some(entry.trickling.into())
                     .filter(|&ticks| ticks > self.patience[Wait::Body as usize] / 8),

@@ -9,13 +9,11 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::io;
 use std::net::Shutdown;
 use std::ops::RangeInclusive;
-use std::os::fd::AsFd;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
 use layers::Peer;
-use nix::poll::{PollFd, PollFlags, PollTimeout};
 use socket2::SockRef;
 
 use super::spread::Seat;
@@ -48,7 +46,7 @@ pub(crate) trait Protocol {
 pub(crate) struct Link {
     socket: Fd,
     /// The protocol owns the link, and the loop owns the protocol, so the end of the loop frees both.
-    protocol: RefCell<Option<(Weak<dyn Protocol>, Ticket)>>,
+    protocol: Cell<Option<(Weak<dyn Protocol>, Ticket)>>,
     queued: RefCell<Option<Outgoing>>,
     sending_bytes: Cell<usize>,
     send: Cell<Option<OpId>>,
@@ -75,8 +73,8 @@ enum Style {
     Repeating,
     /// One at a time, for a peer that has filled a shared buffer.
     Single,
-    /// Into a buffer of its own, of so many bytes.
-    Bulk(u32),
+    /// Into a buffer of its own, whose size is this power of two.
+    Bulk(u8),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -123,7 +121,7 @@ impl Link {
     /// Keeps `protocol` until the link closes. The link starts paused.
     pub fn attach<P: Protocol + 'static>(&self, lp: &mut Loop, protocol: &Rc<P>) {
         self.detach(lp);
-        self.protocol.replace(Some((Rc::<P>::downgrade(protocol), lp.keep(protocol.clone()))));
+        self.protocol.set(Some((Rc::<P>::downgrade(protocol), lp.keep(protocol.clone()))));
     }
 
     fn detach(&self, lp: &mut Loop) {
@@ -133,7 +131,10 @@ impl Link {
     }
 
     fn protocol(&self) -> Option<Rc<dyn Protocol>> {
-        self.protocol.borrow().as_ref()?.0.upgrade()
+        let attached = self.protocol.take()?;
+        let protocol = attached.0.upgrade();
+        self.protocol.set(Some(attached));
+        protocol
     }
 
     pub fn socket(&self) -> &Fd {
@@ -147,8 +148,10 @@ impl Link {
 
     /// For a client, whose server may answer and close in the middle of a request. After a send has failed, what
     /// has arrived is still delivered, and only then does the link fail.
-    pub fn read_on_when_refused(&self) {
-        self.refusal.set(Refusal::Tolerated);
+    pub fn read_on_when_refused(&self, tolerant: bool) {
+        if self.refusal.get() != Refusal::Met {
+            self.refusal.set(if tolerant { Refusal::Tolerated } else { Refusal::Fatal });
+        }
     }
 
     #[inline]
@@ -192,7 +195,7 @@ impl Link {
         {
             let socket = self.socket.clone();
             let op = match self.style.get() {
-                Style::Bulk(bytes) => Op::ReceiveInto { socket, buffer: Vec::with_capacity(bytes as usize) },
+                Style::Bulk(power) => Op::ReceiveInto { socket, buffer: Vec::with_capacity(1 << power) },
                 style => Op::Receive { socket, repeat: style == Style::Repeating },
             };
             let receive = lp.subscribe(op, self.clone());
@@ -214,9 +217,9 @@ impl Link {
                 Style::Single
             }
             Style::Bulk(_) if filled => {
-                Style::Bulk((count * 2).next_power_of_two().min(MAX_RECEIVE_BYTES) as u32)
+                Style::Bulk((count * 2).next_power_of_two().min(MAX_RECEIVE_BYTES).ilog2() as u8)
             }
-            _ if filled && more_waiting => Style::Bulk(MAX_RECEIVE_BYTES as u32 / 4),
+            _ if filled && more_waiting => Style::Bulk((MAX_RECEIVE_BYTES / 4).ilog2() as u8),
             _ => Style::Single,
         });
     }
@@ -263,14 +266,18 @@ impl Link {
 
     /// For output that goes around the queue: calls [`Protocol::sent`] when the socket has room.
     pub fn await_room(self: &Rc<Self>, lp: &mut Loop) {
-        if self.flow.get() == Flow::Ended {
-            return self.look_for_room(lp, *LOOKS.start(), |this, lp| {
-                this.protocol().into_iter().for_each(|protocol| protocol.sent(lp))
-            });
-        }
-        let (op, this) =
-            (Op::Poll { fd: self.socket.clone(), until: Readiness::Writable, repeat: false }, self.clone());
-        self.send.set(Some(lp.start(op, move |lp, completion| this.transmitted(lp, completion))));
+        let this = Rc::clone(self);
+        let polled = move |lp: &mut Loop, completion: Completion| match completion.result {
+            Ok(events) if events as i16 & (libc::POLLOUT | libc::POLLERR | libc::POLLHUP) == 0 => {
+                this.look_for_room(lp, *LOOKS.start(), |this, lp| {
+                    this.protocol().into_iter().for_each(|protocol| protocol.sent(lp))
+                });
+            }
+            _ => this.transmitted(lp, completion),
+        };
+        self.send.set(Some(
+            lp.start(Op::Poll { fd: self.socket.clone(), until: Readiness::Writable, repeat: false }, polled),
+        ));
     }
 
     /// Stands in for a send in flight, until there is room or the link closes.
@@ -284,11 +291,7 @@ impl Link {
         self.send.set(Some(waiting));
         lp.set_timeout(after, move |lp| {
             lp.settle(waiting);
-            let ready = nix::poll::poll(
-                &mut [PollFd::new(this.socket.as_fd(), PollFlags::POLLOUT)],
-                PollTimeout::ZERO,
-            );
-            if ready == Ok(0) && !this.is_closed() {
+            if !this.socket.is_ready(Readiness::Writable) && !this.is_closed() {
                 return this.look_for_room(lp, (after * 2).min(*LOOKS.end()), then);
             }
             this.send.set(None);

@@ -85,8 +85,10 @@ fn read([certificates, key]: &[PathBuf; 2]) -> Result<Pems, String> {
     let read = |path: &Path| {
         let mut pem = Vec::new();
         let read = std::fs::File::open(path)
-            .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, MAX_FILE_BYTES), &mut pem));
-        read.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+            .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, MAX_FILE_BYTES + 1), &mut pem));
+        if read.map_err(|error| format!("cannot read {}: {error}", path.display()))? as u64 > MAX_FILE_BYTES {
+            return Err(format!("{} is over 1 MiB", path.display()));
+        }
         Ok::<_, String>(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).to_vec())
     };
     Ok([read(certificates)?, read(key)?])

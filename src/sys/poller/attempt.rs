@@ -85,8 +85,9 @@ pub(super) unsafe fn system_call(call: Call) -> i32 {
             Call::Accept { fd } => {
                 libc::accept4(fd, null_mut(), null_mut(), libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) as isize
             }
-            Call::Connect { fd, address, length, .. } => {
-                libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK);
+            Call::Connect { fd, address, length, is_unix } => {
+                // A Unix socket cannot be polled for room in its listener's backlog, so its thread waits.
+                libc::fcntl(fd, libc::F_SETFL, if is_unix { 0 } else { libc::O_NONBLOCK });
                 libc::connect(fd, address, length) as isize
             }
             Call::Receive { .. } => unreachable!("it is given a buffer first"),
@@ -96,9 +97,11 @@ pub(super) unsafe fn system_call(call: Call) -> i32 {
             }
             Call::SendPieces { fd, message, flags } => libc::sendmsg(fd, message, flags | NOW),
             Call::Poll { fd, events, .. } => {
-                match libc::poll(&mut libc::pollfd { fd, events, revents: 0 }, 1, 0) {
+                let mut polled = libc::pollfd { fd, events, revents: 0 };
+                match libc::poll(&raw mut polled, 1, 0) {
                     0 => return -libc::EAGAIN,
-                    ready => ready as isize,
+                    1 => polled.revents.into(),
+                    _ => -1,
                 }
             }
             Call::Open { path, flags, mode } => libc::open(path, flags, mode) as isize,

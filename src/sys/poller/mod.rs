@@ -27,6 +27,7 @@ use super::kernel::{Describe, Reaped};
 use super::lent::BufferRing;
 
 const EVENTS_PER_TURN: usize = 256;
+const ACCEPTS_AT_ONCE: usize = 64;
 const ENDED: EpollFlags = EpollFlags::EPOLLRDHUP.union(EpollFlags::EPOLLHUP).union(EpollFlags::EPOLLERR);
 
 pub(super) struct Poller {
@@ -119,10 +120,13 @@ impl Poller {
         Ok(())
     }
 
-    /// Each once, so that a busy socket cannot keep a turn from ending.
+    /// Each once, or an accept a few times, so that a busy socket cannot keep a turn from ending.
     fn try_due(&mut self, buffers: &Rc<BufferRing>, into: &mut VecDeque<Reaped>) {
-        for _ in 0..self.due.len() {
-            let Some(Due { ticket, call, woken_by }) = self.due.pop_front() else { return };
+        let (mut left, mut accepts) = (self.due.len(), 0);
+        while left > 0
+            && let Some(Due { ticket, call, woken_by }) = self.due.pop_front()
+        {
+            left -= 1;
             // SAFETY: the call is in flight, so by the terms of `start` what it points at is there.
             let Attempt { result, lent, filled } =
                 unsafe { attempt::socket(call, woken_by.is_some(), buffers) };
@@ -140,7 +144,10 @@ impl Poller {
                 Call::Poll { .. } => true,
                 _ => false,
             };
-            if repeats && !is_drained {
+            if repeats && matches!(call, Call::Accept { .. }) && accepts < ACCEPTS_AT_ONCE {
+                (left, accepts) = (left + 1, accepts + 1);
+                self.due.push_front(Due { ticket, call, woken_by });
+            } else if repeats && !is_drained {
                 self.due.push_back(Due { ticket, call, woken_by: None });
             } else if (repeats || result == -libc::EAGAIN)
                 && let Some((fd, direction)) = attempt::interest(call)

@@ -36,6 +36,8 @@ pub(super) struct Threads {
 
 struct Task {
     work: Work,
+    /// Set by whichever comes first, a thread or a cancel.
+    claimed: AtomicBool,
     cancelled: AtomicBool,
     /// The thread that runs it; zero before and after.
     thread: AtomicI32,
@@ -55,6 +57,9 @@ unsafe impl Sync for Work {}
 
 impl Job for Task {
     fn run(&self) {
+        if self.claimed.swap(true, SeqCst) {
+            return;
+        }
         self.thread.store(nix::unistd::gettid().as_raw(), SeqCst);
         let result = loop {
             // SAFETY: by the terms of `start` the call's memory is there; and the descriptor was given up to us.
@@ -122,7 +127,13 @@ impl Threads {
     }
 
     fn push(&mut self, ticket: Ticket, work: Work) {
-        let task = Arc::new(Task { work, cancelled: false.into(), thread: 0.into(), result: 0.into() });
+        let task = Arc::new(Task {
+            work,
+            claimed: false.into(),
+            cancelled: false.into(),
+            thread: 0.into(),
+            result: (-libc::ECANCELED).into(),
+        });
         self.pool.push(ticket, task.clone());
         self.tasks.insert(ticket, task);
         self.pushed = true;
@@ -131,7 +142,11 @@ impl Threads {
     /// Whether the operation is one of ours.
     pub fn cancel(&mut self, ticket: Ticket) -> bool {
         let Some(task) = self.tasks.get(&ticket) else { return false };
-        if !task.cancelled.swap(true, SeqCst) && task.thread.load(SeqCst) != 0 {
+        if !task.claimed.swap(true, SeqCst) {
+            // Every thread may be stuck, so it does not wait for one.
+            self.ended.0.push(ticket);
+            let _ = self.ended.1.write(1);
+        } else if !task.cancelled.swap(true, SeqCst) && task.thread.load(SeqCst) != 0 {
             self.stubborn.push((ticket, Instant::now(), FIRST_REPEAT));
         }
         true

@@ -43,6 +43,11 @@ impl Answer {
 }
 
 impl Exchange for Connection {
+    #[cfg(feature = "handlers")]
+    fn server(&self) -> &Rc<crate::http::server::Shared> {
+        &self.endpoint.server
+    }
+
     fn awaits(&self, id: u32) -> bool {
         self.state
             .try_borrow()

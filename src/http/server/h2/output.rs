@@ -70,6 +70,11 @@ impl State {
 }
 
 impl Exchange for Connection {
+    #[cfg(feature = "handlers")]
+    fn server(&self) -> &Rc<crate::http::server::Shared> {
+        &self.endpoint.server
+    }
+
     fn awaits(&self, id: u32) -> bool {
         let awaited = |state: &mut State| {
             state.session.stream(id).is_some_and(|stream| matches!(stream.answer, Answer::Awaited))
