@@ -43,9 +43,9 @@ pub use error::{is_cancelled, os_error};
 pub use reactor::{
     Builder, Callback, Done, Key, Lane, Loop, OpId, Remote, Signal, Stall, Stats, TimerId, per_core, run,
 };
-pub use sys::Backend;
 #[cfg(feature = "faults")]
 pub use sys::faults;
+pub use sys::{Backend, tune_allocator};
 
 /// Runs the examples in the guide.
 #[cfg(doctest)]

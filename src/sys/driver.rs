@@ -19,6 +19,9 @@ use super::{Backend, Completion, Op, Payload, Slots, Ticket};
 /// How long a drop waits for cancelled operations. A hung mount can hold one for ever.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 
+/// Untouched memory costs nothing, while each step of growth would leave a used block behind.
+const RESERVED_SLOTS: usize = 16 << 10;
+
 pub(crate) struct Driver<T> {
     kernel: Kernel,
     /// An empty slot stands for the closing of a file.
@@ -46,7 +49,13 @@ impl<T> Driver<T> {
         let orphans = Orphanage::open().ok_or_else(|| io::Error::other("this thread already runs a loop"))?;
         // SAFETY: `drop` waits for every operation, or else leaks what they use.
         let kernel = unsafe { Kernel::new(backend, Shape::USUAL) }?;
-        Ok(Self { kernel, slots: Slots::default(), reaped: VecDeque::new(), awaited: 0, orphans })
+        Ok(Self {
+            kernel,
+            slots: Slots::with_capacity(RESERVED_SLOTS),
+            reaped: VecDeque::new(),
+            awaited: 0,
+            orphans,
+        })
     }
 
     /// What it runs on, and why not on the ring, if that was refused.

@@ -5,6 +5,7 @@
 //! kernel's last word on it.
 #![allow(unsafe_code)]
 
+mod allocator;
 mod call;
 mod driver;
 #[cfg(feature = "faults")]
@@ -23,6 +24,7 @@ mod slots;
 mod thread;
 mod thunk;
 
+pub use allocator::tune_allocator;
 pub(crate) use call::AT_POSITION;
 pub(crate) use driver::{Driver, Event};
 pub(crate) use fd::Fd;

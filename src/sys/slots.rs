@@ -38,6 +38,10 @@ impl<T> Default for Slots<T> {
 }
 
 impl<T> Slots<T> {
+    pub fn with_capacity(count: usize) -> Self {
+        Self(Slab::with_capacity(count))
+    }
+
     #[inline]
     pub fn insert(&mut self, value: T) -> Ticket {
         let serial = NEXT_SERIAL.get();

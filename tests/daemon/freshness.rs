@@ -152,3 +152,20 @@ fn a_write_through_mmap_is_seen_by_the_background_check() {
     writer.says("two");
     crate::support::eventually(|| wire.get("/mapped", &[]).ok() == "two");
 }
+
+#[test]
+fn a_name_that_is_missed_once_takes_no_memory_and_is_found_as_soon_as_it_exists() {
+    let home = Home::new();
+    home.write("release/a", "a");
+    home.link("current", "release");
+    for (dir, name) in [("www", "www"), ("current", "release")] {
+        let daemon = home.start(&crate::SITE.replace("www", dir));
+        (0..200).for_each(|number| assert_eq!(daemon.get(&format!("/{number}/x")).status, 404));
+        assert_eq!(home.status()["cache_bytes"], 0);
+        for misses in 1..5 {
+            (0..misses).for_each(|_| assert_eq!(daemon.get(&format!("/late-{misses}")).status, 404));
+            home.write(format!("{name}/late-{misses}"), "here");
+            assert_eq!(daemon.get(&format!("/late-{misses}")).ok(), "here");
+        }
+    }
+}

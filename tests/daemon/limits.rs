@@ -152,3 +152,20 @@ fn the_operators_files_are_taken_up_to_their_limits() {
     let pem = std::fs::read_to_string(home.path("site.cert")).unwrap();
     assert_eq!([1 << 20, (1 << 20) + 1].map(|size| accepts("site.cert", &pem, size)), [true, false]);
 }
+
+#[test]
+#[ignore = "makes a million files"]
+fn a_directory_is_listed_up_to_a_million_entries() {
+    let home = Home::new();
+    // Links are quicker to make than files, and a file can have 65,000.
+    for group in 0..20 {
+        let first = home.put(group.to_string(), "");
+        (1..50_000).for_each(|number| {
+            std::fs::hard_link(&first, home.path(format!("www/{group}-{number}"))).unwrap()
+        });
+    }
+    let daemon = capped(&home, &format!("{SITE}list = true"));
+    assert_eq!(daemon.get("/").status, 200);
+    home.put("more", "");
+    assert_eq!(daemon.get("/").status, 500);
+}

@@ -109,3 +109,21 @@ fn a_hundred_thousand_entries_come_in_pages_without_a_stall() {
     assert!(daemon.process.memory_kib("VmHWM") - before < 64 << 10);
     assert!(home.ringloop("status", &[]).unwrap().contains("with 0 stalls"));
 }
+
+#[test]
+fn a_listing_that_a_crowd_shares_has_what_was_there_when_each_asked() {
+    let home = Home::new();
+    (0..500).for_each(|number| _ = home.put(number.to_string(), ""));
+    let daemon = home.serve("list = true");
+    let address = daemon.addresses[0];
+    std::thread::scope(|scope| {
+        for (client, home) in (0..6).zip([&home; 6]) {
+            scope.spawn(move || {
+                for name in (0..10).map(|round| format!("new-{client}-{round}")) {
+                    home.put(&name, "");
+                    assert!(crate::support::get(address, "/", &[]).ok().contains(&name));
+                }
+            });
+        }
+    });
+}

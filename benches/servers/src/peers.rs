@@ -102,6 +102,7 @@ fn serve(launch: &Launch<'_>) -> Option<Command> {
 }
 
 pub fn library(port: &str, root: &str, workers: NonZeroUsize) {
+    ringloop::tune_allocator();
     let (cache, directory) =
         (Cache::new(256 << 20).unwrap(), Directory::new(root, Options::default()).unwrap());
     let listener = ringloop::net::Listener::bind(format!("127.0.0.1:{port}").parse().unwrap()).unwrap();
@@ -185,6 +186,7 @@ fn lighttpd(launch: &Launch<'_>) -> Option<Command> {
         }
         Site::Spa => "server.error-handler-404 = \"/index.html\"\n".into(),
         Site::Listing => "dir-listing.activate = \"enable\"\nserver.max-connections = 4096\n".into(),
+        Site::SmallCache => "server.stat-cache-engine = \"disable\"\n".into(),
         Site::Changing => "server.stat-cache-engine = \"inotify\"\n".into(),
         Site::Password => format!(
             "server.modules += (\"mod_auth\", \"mod_authn_file\")\nauth.backend = \"htpasswd\"\nauth.backend.htpasswd.userfile = \"{home}/users\"\n\

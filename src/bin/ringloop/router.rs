@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use ringloop::Loop;
 use ringloop::handlers::auth::{Auth, Realm};
 use ringloop::handlers::files::{Directory, Files};
@@ -38,7 +38,9 @@ struct Site {
     below: HashMap<Box<[u8]>, Rc<Route>>,
     longest_prefix: usize,
     /// The prefixes below the top that need a password, in lower case.
-    guarded: Vec<String>,
+    guarded: HashSet<Box<[u8]>>,
+    /// Lowering has changed one of those.
+    guards_capitals: bool,
     has_proxy: bool,
 }
 
@@ -215,6 +217,7 @@ impl Site {
         };
         let mut below: HashMap<_, _> = site.routes.iter().map(route).collect();
         let guarded = site.routes.iter().filter(|route| route.is_guarded && !route.prefix.is_empty());
+        let guards_capitals = guarded.clone().any(|route| *folded(&route.prefix) != route.prefix);
         let guarded = guarded.map(|route| folded(&route.prefix)).collect();
         let longest_prefix = below.keys().map(|prefix| prefix.len()).max().unwrap_or(0);
         Self {
@@ -224,6 +227,7 @@ impl Site {
             below,
             longest_prefix,
             guarded,
+            guards_capitals,
             has_proxy: site.routes.iter().any(|route| matches!(route.action, plan::Action::Proxy(_))),
         }
     }
@@ -243,23 +247,32 @@ impl Site {
 
     #[inline]
     fn route(&self, path: &[u8]) -> Option<&Rc<Route>> {
-        let mut ends = (1..=path.len().min(self.longest_prefix))
-            .rev()
-            .filter(|&end| path.get(end).is_none_or(|&next| next == b'/'));
-        let route = ends.find_map(|end| self.below.get(&path[..end])).or(self.top.as_ref())?;
+        let route = prefixes(path, self.longest_prefix)
+            .find_map(|prefix| self.below.get(prefix))
+            .or(self.top.as_ref())?;
         (self.guarded.is_empty() || !self.evades_password(route, path)).then_some(route)
     }
 
     /// On a filesystem that ignores case, an open `/` would serve `/PRIVATE` from the guarded `/private`.
     fn evades_password(&self, chosen: &Route, path: &[u8]) -> bool {
+        if !self.guards_capitals && path.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
+            return false;
+        }
+        // Lowering makes a text at most three times as long.
         let (path, chosen) = (folded(path), folded(&chosen.prefix));
-        let is_below = |prefix: &String| {
-            path.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        };
-        self.guarded.iter().any(|prefix| prefix.len() > chosen.len() && is_below(prefix))
+        prefixes(&path, 3 * self.longest_prefix)
+            .any(|prefix| prefix.len() > chosen.len() && self.guarded.contains(prefix))
     }
 }
 
-fn folded(path: &[u8]) -> String {
-    String::from_utf8_lossy(path).to_lowercase()
+/// Those of whole segments, the longest first.
+#[inline]
+fn prefixes(path: &[u8], max_bytes: usize) -> impl Iterator<Item = &[u8]> {
+    let ends =
+        (1..=path.len().min(max_bytes)).rev().filter(|&end| path.get(end).is_none_or(|&next| next == b'/'));
+    ends.map(|end| &path[..end])
+}
+
+fn folded(path: &[u8]) -> Box<[u8]> {
+    String::from_utf8_lossy(path).to_lowercase().into_bytes().into()
 }

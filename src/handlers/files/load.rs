@@ -2,13 +2,14 @@
 //! cold file costs one hand-off however many system calls it takes.
 
 use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::cache::{Entry, Shared};
 use super::directory::Root;
-use super::disk::{Mounts, Opened, Passage, Stop, Walk};
+use super::disk::{self, Mounts, Opened, Passage, Stop, Walk};
 use super::entry::{Found, Key, Source};
 use super::form::{Made, Maker};
 use super::locate::{Located, Locator, relative};
@@ -52,6 +53,12 @@ impl Order {
         let previous = self.cache.store.get(&self.key);
         if let Some(loaded) = previous.as_ref().and_then(|entry| self.reuse(entry, mounts, passage)) {
             return Ok(loaded);
+        } else if previous.is_none() && self.is_a_new_miss(mounts, passage) {
+            self.report_missing();
+            return Ok(Loaded {
+                entry: Entry::unheld(self.key.clone(), Found::Missing).into(),
+                source: None,
+            });
         }
         for _ in 0..ATTEMPTS {
             let mut locator =
@@ -79,6 +86,30 @@ impl Order {
             }
         }
         Err(io::Error::new(io::ErrorKind::ResourceBusy, "the file keeps changing while it is read").into())
+    }
+
+    /// Scanners ask for endless names once each. Such a name is worth one system call, and no watches or memory
+    /// until it is asked for again.
+    fn is_a_new_miss(&self, mounts: &Mounts, passage: &Passage) -> bool {
+        let options = &self.root.options;
+        let has_other_places =
+            options.extensionless || !options.keep_previous.is_zero() || self.key.path.ends_with(b"/");
+        let probe = |root: &Path| {
+            let name = root.join(relative(&self.key.path));
+            (mounts.passage(&name).lane() == passage.lane()).then(|| disk::is_missing(&name))?
+        };
+        let behind_links = || {
+            let mut locator =
+                Locator { root: &self.root, walk: Walk::new(&self.cache.watcher, mounts, passage) };
+            locator.walk.stop_watching();
+            probe(&locator.base().ok()?.path)
+        };
+        let is_missing = || probe(&self.root.path).or_else(behind_links) == Some(true);
+        !has_other_places && self.cache.is_first_miss(self.key.hash, is_missing)
+    }
+
+    fn report_missing(&self) {
+        tracing::debug!("{:?} does not exist, or has no index.html", self.name());
     }
 
     /// Answers from an entry that another loop has made, or that has no bytes and is to get none.
@@ -119,13 +150,13 @@ impl Order {
             Located::Directory => Found::Directory,
             Located::Unindexed => Found::Unindexed,
             Located::Missing => {
-                tracing::debug!("{:?} does not exist, or has no index.html", self.name());
+                self.report_missing();
                 Found::Missing
             }
         })))
     }
 
-    fn name(&self) -> std::path::PathBuf {
+    fn name(&self) -> PathBuf {
         self.root.path.join(relative(&self.key.path))
     }
 
@@ -151,17 +182,8 @@ impl Order {
         let shelved = self.effort != Effort::Quick
             || previous.is_some_and(|old| old.shelved && digest(&old.found) == digest(&found));
         let quiet_seconds = found.form().map_or(0, |form| form.origin.stamp.quiet_time().as_secs()).into();
-        let entry = Entry {
-            key: self.key.clone(),
-            found,
-            blob: None,
-            basis,
-            expires,
-            quiet_seconds,
-            uses,
-            shelved,
-            retired: false.into(),
-        };
+        let entry =
+            Entry { basis, expires, quiet_seconds, uses, shelved, ..Entry::unheld(self.key.clone(), found) };
         if self.cache.watcher.is_over_budget() {
             self.cache.store.free_watches(entry.uses.load(Relaxed), |entry| self.cache.is_current(entry));
         }

@@ -22,6 +22,7 @@ mod disk;
 mod entry;
 mod form;
 mod lanes;
+mod latecomers;
 mod listing;
 mod load;
 mod locate;
@@ -30,7 +31,6 @@ mod reply;
 mod spa;
 mod tagger;
 
-use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -41,8 +41,8 @@ use coding::Accepted;
 use directory::Root;
 pub use directory::{Directory, Options};
 use entry::{Found, Key, Role, Source, Variant};
-use foldhash::HashMap;
 use lanes::{Lanes, Work};
+use latecomers::Latecomers;
 use load::{Effort, Loaded, Order};
 use reply::Content;
 
@@ -54,9 +54,6 @@ use crate::fs::Contents;
 use crate::http::{CleanPath, Handler, Method, Request, Response, SavedRequest, StatusCode};
 use crate::reactor::{Lane, Loop};
 
-/// Requests that may wait for one look-up.
-const MAX_WAITING: usize = 65_535;
-
 /// One loop's means of serving files. Clones are the same, and it can serve any number of directories.
 #[derive(Clone)]
 pub struct Files(Rc<Inner>);
@@ -64,8 +61,8 @@ pub struct Files(Rc<Inner>);
 struct Inner {
     index: Rc<Index>,
     lanes: Rc<Lanes>,
-    /// By look-up in flight, the requests that came after it had begun.
-    latecomers: RefCell<HashMap<Key, Vec<Waiting>>>,
+    latecomers: Latecomers<Key, SavedRequest>,
+    listers: Latecomers<listing::Wanted, ()>,
 }
 
 type Waiting = (SavedRequest, Response);
@@ -83,7 +80,8 @@ impl Files {
         Self(Rc::new(Inner {
             index: Index::new(lp, cache),
             lanes: Lanes::new(&cache.0),
-            latecomers: RefCell::default(),
+            latecomers: Latecomers::default(),
+            listers: Latecomers::default(),
         }))
     }
 
@@ -131,12 +129,10 @@ impl Files {
             None => Some(call),
         };
         if let Some(Call { root, request, response }) = unanswered {
-            self.await_look_up(
-                lp,
-                root,
-                Key { hash, variant, path: path.into() },
-                (request.save(), response),
-            );
+            let key = Key { hash, variant, path: path.into() };
+            if let Some(waiting) = self.0.latecomers.join(lp, &key, (request.save(), response)) {
+                self.look_up(lp, root, key, vec![waiting]);
+            }
         }
     }
 
@@ -161,7 +157,7 @@ impl Files {
             (_, Role::ErrorPage(status)) => call.response.send_status(lp, status),
             (Found::Forbidden, _) => self.refuse(lp, StatusCode::FORBIDDEN, call),
             (Found::Directory, Role::Asked) => call.add_slash(lp),
-            (Found::Unindexed, Role::Asked) => listing::send(lp, &self.0, path, call),
+            (Found::Unindexed, Role::Asked) => listing::send(lp, self, path, call),
             (Found::Missing, Role::Asked)
                 if call.root.options.spa && spa::wants_shell(call.root, path, &call.request) =>
             {
@@ -187,28 +183,8 @@ impl Files {
         }
     }
 
-    fn await_look_up(&self, lp: &mut Loop, root: &Arc<Root>, key: Key, waiting: Waiting) {
-        let mut latecomers = self.0.latecomers.borrow_mut();
-        match latecomers.get_mut(&key) {
-            Some(others) => {
-                if others.len().is_power_of_two() {
-                    others.retain(|(_, response)| !response.is_abandoned());
-                }
-                if others.len() < MAX_WAITING {
-                    others.push(waiting)
-                } else {
-                    fail(lp, waiting.1, &io::ErrorKind::ResourceBusy.into())
-                }
-            }
-            None => {
-                drop(latecomers);
-                self.look_up(lp, root, key, vec![waiting]);
-            }
-        }
-    }
-
     fn look_up(&self, lp: &mut Loop, root: &Arc<Root>, key: Key, waiting: Vec<Waiting>) {
-        self.0.latecomers.borrow_mut().insert(key.clone(), Vec::new());
+        self.0.latecomers.job_begins(key.clone());
         let (this, root) = (self.clone(), Arc::clone(root));
         self.load(lp, &root.clone(), key.clone(), Work::Files, move |lp, loaded| {
             this.looked_up(lp, &root, key, waiting, loaded)
@@ -244,8 +220,7 @@ impl Files {
         mut waiting: Vec<Waiting>,
         loaded: io::Result<(Loaded, Lane)>,
     ) {
-        let (index, mut latecomers) =
-            (&self.0.index, self.0.latecomers.borrow_mut().remove(&key).unwrap_or_default());
+        let (index, mut latecomers) = (&self.0.index, self.0.latecomers.job_ends(&key));
         let (Loaded { entry, source }, lane) = match loaded {
             Ok(loaded) => loaded,
             Err(error) => {

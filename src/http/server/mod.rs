@@ -4,6 +4,7 @@
 //! which stands the connection as an [`Exchange`](response::Exchange).
 
 mod clients;
+mod endpoint;
 mod forwarded;
 mod h1;
 mod h2;
@@ -20,6 +21,7 @@ use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 pub use clients::{ClientLimits, Rate};
+use endpoint::{Endpoint, Entrance};
 use forwarded::Trusted;
 pub use limits::Limits;
 pub use record::Record;
@@ -30,9 +32,9 @@ use roster::{Place, Roster};
 
 use crate::error::Notice;
 use crate::net::tls::Acceptor;
-use crate::net::{Address, Link, Listener, Stream};
+use crate::net::{Address, Link, Listener};
 use crate::proto::h2::hpack::Fields;
-use crate::reactor::{Loop, OpId, Site, Stored, TimerId, later};
+use crate::reactor::{Loop, OpId, Site, Stored, TimerId};
 
 /// How long a closing server still takes requests on open connections: one may be on its way.
 const LAST_CALL: Duration = Duration::from_millis(500);
@@ -108,16 +110,6 @@ struct Shared {
 }
 
 type Observer = Box<dyn FnMut(&mut Loop, &Record<'_>)>;
-
-/// One listener of one server.
-struct Endpoint {
-    server: Rc<Shared>,
-    address: Address,
-    expects_proxy_header: Cell<bool>,
-    tls: RefCell<Option<Acceptor>>,
-    /// It no longer accepts, so each response is its connection's last.
-    retired: Cell<bool>,
-}
 
 impl Server {
     /// Listens on `address`, an IP address and a port, and returns it with the port that 0 became.
@@ -208,55 +200,6 @@ impl Server {
         lp.unref_timer(cut);
         self.0.on_closed.borrow_mut().push(Stored::new(|lp, ()| done(lp)));
         self.0.check_empty(lp);
-    }
-}
-
-/// Lives for as long as an accept can still bring a connection, which is a little past its cancel.
-struct Entrance(Rc<Endpoint>);
-
-impl Entrance {
-    fn new(endpoint: Rc<Endpoint>) -> Self {
-        endpoint.server.entrances.update(|count| count + 1);
-        Self(endpoint)
-    }
-
-    fn admit(&self, lp: &mut Loop, stream: Stream) {
-        self.0.admit(lp, stream);
-    }
-}
-
-impl Drop for Entrance {
-    fn drop(&mut self) {
-        let server = Rc::clone(&self.0.server);
-        server.entrances.update(|count| count - 1);
-        later(move |lp| server.check_empty(lp));
-    }
-}
-
-impl Endpoint {
-    fn admit(self: &Rc<Self>, lp: &mut Loop, stream: Stream) {
-        let stream = match &*self.tls.borrow() {
-            Some(acceptor) => acceptor.accept(stream),
-            None => Ok(stream),
-        };
-        let Ok(link) = stream.map(Stream::into_link).inspect_err(|error| tracing::error!("{error}")) else {
-            return;
-        };
-        link.let_plain_through();
-        if self.expects_proxy_header.get() {
-            if !link.peer_address().is_ok_and(|peer| self.server.trusted.borrow().includes(peer.ip())) {
-                return tracing::debug!(
-                    "closed a connection to {}: it is not from a trusted proxy",
-                    self.address
-                );
-            }
-            link.expect_proxy_header();
-        }
-        let has_place = |limits: &ClientLimits| limits.place(&link, &self.server.trusted.borrow()).is_some();
-        if self.server.client_limits.borrow().as_ref().is_none_or(has_place) && self.server.make_room(lp) {
-            h1::Connection::open(lp, Rc::clone(self), link);
-            self.server.keep_sweeping(lp);
-        }
     }
 }
 

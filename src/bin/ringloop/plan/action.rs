@@ -213,13 +213,13 @@ impl Planner<'_> {
         options.cache_control = cache_control.unwrap_or(options.cache_control);
         let needed = if options.list { AccessFlags::X_OK | AccessFlags::R_OK } else { AccessFlags::X_OK };
         let problem = |problem| self.source.error(dir, format!("cannot serve {}: {problem}", path.display()));
-        eaccess(&path.join("."), needed).map_err(|errno| problem(errno.desc().into()))?;
         let same = |known: &HashMap<PathBuf, Vec<(Options, Directory)>>| {
             Some(known.get(&path)?.iter().find(|known| known.0 == options)?.1.clone())
         };
         if let Some(directory) = same(&self.directories) {
             return Ok(directory);
         }
+        eaccess(&path.join("."), needed).map_err(|errno| problem(errno.desc().into()))?;
         let directory = match self.previous.and_then(|previous| same(&previous.directories)) {
             Some(directory) => directory,
             None => Directory::new(&path, options.clone()).map_err(|error| problem(error.to_string()))?,

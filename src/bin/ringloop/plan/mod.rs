@@ -188,7 +188,12 @@ impl Planner<'_> {
                         source.error(site, format!("all sites on {address} must agree on `proxy_protocol`"))
                     );
                 }
-                if port.sites.values().any(|&other| sites[other].identity.is_some() != site.tls.is_some()) {
+                if port
+                    .sites
+                    .values()
+                    .next()
+                    .is_some_and(|&other| sites[other].identity.is_some() != site.tls.is_some())
+                {
                     return Err(
                         source.error(site, format!("either all sites on {address} have `tls`, or none"))
                     );

@@ -60,6 +60,7 @@ enum Phase {
 
 /// Serves until told to stop.
 pub fn run(source: Source) -> io::Result<()> {
+    ringloop::tune_allocator();
     let (plan, inherited) = (Plan::new(&source, None)?, Sockets::inherit()?);
     process::reserve_descriptors(plan.http_limits.connections);
     log::start(plan.log_level)?;

@@ -18,6 +18,8 @@ pub(super) use store::{Blob, Store};
 use super::disk::{Basis, MountTable, Mounts, Watcher};
 use super::entry::{Found, Key, Variant};
 
+const MISS_SLOTS: usize = 1 << 16;
+
 /// The memory that all the loops of a process serve hot files from. Clones are the same cache.
 #[derive(Clone)]
 pub struct Cache(pub(super) Arc<Shared>);
@@ -30,6 +32,8 @@ pub(super) struct Shared {
     mount_table: MountTable,
     first_mounts: Arc<Mounts>,
     hasher: foldhash::quality::RandomState,
+    /// Hashes of names that were asked for, and missing.
+    misses: Box<[AtomicU32]>,
     warned: Mutex<foldhash::HashSet<u64>>,
 }
 
@@ -65,6 +69,7 @@ impl Cache {
             first_mounts: mount_table.current(|| ()),
             mount_table,
             hasher: Default::default(),
+            misses: (0..MISS_SLOTS).map(|_| AtomicU32::new(0)).collect(),
             warned: Mutex::default(),
         })))
     }
@@ -102,6 +107,18 @@ impl Shared {
         }
     }
 
+    /// Whether a name is missing, and has not been found so lately.
+    pub fn is_first_miss(&self, hash: u64, is_missing: impl FnOnce() -> bool) -> bool {
+        let (slot, mark) = (&self.misses[hash as usize % MISS_SLOTS], (hash >> 32) as u32);
+        let earlier = slot.load(Relaxed);
+        let is_first = earlier != mark && is_missing();
+        // By chance, or two names that share a slot could keep each other out for ever.
+        if is_first && (earlier == 0 || fastrand::bool()) {
+            slot.store(mark, Relaxed);
+        }
+        is_first
+    }
+
     pub fn first_mounts(&self) -> Arc<Mounts> {
         Arc::clone(&self.first_mounts)
     }
@@ -116,6 +133,12 @@ impl Shared {
 impl Entry {
     /// A mapped page is written to without a new timestamp until the kernel has cleaned it, in about 35 s.
     pub const DIRTY_PAGE_SECONDS: u64 = 60;
+
+    /// As it is until the store takes it: good only for the requests that wait.
+    pub fn unheld(key: Key, found: Found) -> Self {
+        let (blob, basis, expires, quiet_seconds, shelved, uses) = Default::default();
+        Self { key, found, blob, basis, expires, quiet_seconds, shelved, uses, retired: true.into() }
+    }
 
     /// `None` unless it is of a file that can be sent from the disk as it is.
     fn without_bytes(&self) -> Option<Self> {

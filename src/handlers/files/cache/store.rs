@@ -5,8 +5,8 @@
 //! therefore flushes nothing that is in use. Equal bytes are held once, whatever their names.
 #![expect(clippy::disallowed_methods, reason = "runs off the loop")]
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
@@ -27,6 +27,7 @@ const MISS_WEIGHT: usize = 1 << 20;
 
 const HALF_LIFE_SECONDS: u64 = 60;
 const SAMPLES_PER_CLASS: usize = 3;
+const LOOK_EVERY: u8 = 16;
 
 /// Is told the hashes of entries that have gone, and says whether it wants to hear of more.
 pub(super) type Subscriber = Box<dyn Fn(&Arc<[u64]>) -> bool + Send>;
@@ -71,6 +72,8 @@ pub struct Store {
     /// Blobs that slow clients still hold count here, though they have been evicted.
     alive_bytes: Arc<AtomicUsize>,
     newcomers: SegQueue<Subscriber>,
+    /// The bits of an `f32`.
+    bar: AtomicU32,
 }
 
 #[derive(Default)]
@@ -108,8 +111,8 @@ struct Locked<'a> {
 
 impl Store {
     pub fn new(budget: usize) -> Self {
-        let (inner, used, alive_bytes, newcomers) = Default::default();
-        Self { inner, budget, used, alive_bytes, newcomers }
+        let (inner, used, alive_bytes, newcomers, bar) = Default::default();
+        Self { inner, budget, used, alive_bytes, newcomers, bar }
     }
 
     pub fn size(&self) -> usize {
@@ -144,8 +147,16 @@ impl Store {
     /// Whether so many bytes, so often used, are likely to be taken in.
     pub fn would_admit(&self, bytes: usize, uses: u32) -> bool {
         self.can_hold(bytes)
-            && (self.size() + bytes + 2 * ENTRY_BYTES <= self.budget
-                || self.lock().victim(worth(uses, bytes)).is_some())
+            && (self.size() + bytes + 2 * ENTRY_BYTES <= self.budget || worth(uses, bytes) / 2.0 > self.bar())
+    }
+
+    /// The worth of what would have to go. Looking costs many cache misses, so one look serves for a while.
+    fn bar(&self) -> f32 {
+        if fastrand::u8(..LOOK_EVERY) == 0 || self.bar.load(Relaxed) == 0 {
+            let lowest = self.lock().lowest(f32::INFINITY, |record, uses| worth(uses, record.weight));
+            self.bar.store(lowest.map_or(f32::INFINITY, |(_, worth)| worth).to_bits(), Relaxed);
+        }
+        f32::from_bits(self.bar.load(Relaxed))
     }
 
     fn can_hold(&self, bytes: usize) -> bool {
@@ -199,7 +210,7 @@ impl Store {
         };
         let mut locked = self.lock();
         for _ in 0..4 {
-            locked.lowest(uses as f32 / 2.0, rate).into_iter().for_each(|idle| locked.remove(idle));
+            locked.lowest(uses as f32 / 2.0, rate).into_iter().for_each(|(idle, _)| locked.remove(idle));
         }
     }
 
@@ -264,7 +275,7 @@ impl Locked<'_> {
     }
 
     /// Rates a few records of each class, with its uses aged, and returns the lowest if that is below `limit`.
-    fn lowest(&mut self, limit: f32, rate: impl Fn(&Record, u32) -> f32) -> Option<u64> {
+    fn lowest(&mut self, limit: f32, rate: impl Fn(&Record, u32) -> f32) -> Option<(u64, f32)> {
         let (Inner { records, classes, .. }, now) = (&mut *self.inner, Instant::now());
         let sample = classes
             .iter()
@@ -280,12 +291,12 @@ impl Locked<'_> {
                 }
                 Some((*hash, rate(record, uses)))
             });
-        sample.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, lowest)| *lowest < limit).map(|(hash, _)| hash)
+        sample.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, lowest)| *lowest < limit)
     }
 
     /// An entry of less than half the worth of `rival`.
     fn victim(&mut self, rival: f32) -> Option<u64> {
-        self.lowest(rival / 2.0, |record, uses| worth(uses, record.weight))
+        self.lowest(rival / 2.0, |record, uses| worth(uses, record.weight)).map(|(hash, _)| hash)
     }
 
     fn remove(&mut self, hash: u64) {

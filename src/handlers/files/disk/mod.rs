@@ -83,6 +83,12 @@ fn open(real_path: &Path, flags: OFlag) -> io::Result<Fd> {
     }))
 }
 
+/// Whether nothing is at `path`, by one call. `None` if that cannot be told so, as with a link on the way.
+pub(super) fn is_missing(path: &Path) -> Option<bool> {
+    open(path, OFlag::O_PATH)
+        .map_or_else(|error| (error.kind() == io::ErrorKind::NotFound).then_some(true), |_| Some(false))
+}
+
 /// For sandboxes such as gVisor, which have no `openat2`.
 fn open_by_steps(real_path: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
     let open = |from: BorrowedFd<'_>, name: &OsStr, flags| {
@@ -107,13 +113,17 @@ fn open_by_steps(real_path: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
 /// A directory, with a path that leads to it whatever becomes of its name.
 pub(super) struct Pinned {
     pub path: std::path::PathBuf,
-    _fd: Fd,
+    fd: Fd,
 }
 
 impl Pinned {
     pub fn new(real_path: &Path) -> io::Result<Self> {
         let fd = open(real_path, OFlag::O_DIRECTORY)?;
-        Ok(Self { path: format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&fd)).into(), _fd: fd })
+        Ok(Self { path: format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&fd)).into(), fd })
+    }
+
+    pub fn stamp(&self, name: &OsStr) -> io::Result<Stamp> {
+        Ok(Stamp::new(&nix::sys::stat::fstatat(&self.fd, name, nix::fcntl::AtFlags::empty())?))
     }
 }
 

@@ -1,12 +1,12 @@
 //! Which mount a path is on, told from its text, since asking a hung mount is what must be avoided.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::hash::BuildHasher;
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
@@ -30,7 +30,7 @@ pub struct Mount {
 }
 
 #[derive(Default)]
-pub struct Mounts(HashMap<PathBuf, Mount>);
+pub struct Mounts(HashMap<OsString, Mount>);
 
 impl Mounts {
     fn parse(mountinfo: &[u8]) -> Self {
@@ -46,14 +46,24 @@ impl Mounts {
 
     /// The mount whose top is `path`.
     pub fn at(&self, path: &Path) -> Option<Mount> {
-        self.0.get(path).copied()
+        self.0.get(path.as_os_str()).copied()
+    }
+
+    /// The mount points that are directly in `directory`.
+    pub fn names_in(&self, directory: &Path) -> Vec<&OsStr> {
+        self.0
+            .keys()
+            .map(Path::new)
+            .filter(|point| point.parent() == Some(directory))
+            .filter_map(Path::file_name)
+            .collect()
     }
 
     /// The mounts that `path` leads through, if it has no links.
     pub fn passage(&self, path: &Path) -> Passage {
-        let mut ids: Vec<_> = path.ancestors().filter_map(|ancestor| Some(self.at(ancestor)?.id)).collect();
-        ids.reverse();
-        Passage(ids)
+        let bytes = path.as_os_str().as_bytes();
+        let ends = memchr::memchr_iter(b'/', bytes).map(|slash| slash.max(1)).chain([bytes.len()]);
+        Passage(ends.filter_map(|end| Some(self.0.get(OsStr::from_bytes(&bytes[..end]))?.id)).collect())
     }
 }
 
@@ -76,14 +86,14 @@ impl Passage {
 }
 
 /// The kernel writes a blank or a backslash as a backslash and three octal digits.
-fn unescape(word: &[u8]) -> PathBuf {
+fn unescape(word: &[u8]) -> OsString {
     let mut parts = word.split(|&byte| byte == b'\\');
     let mut bytes = parts.next().unwrap_or_default().to_vec();
     for (octal, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
         bytes.push(octal.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
         bytes.extend(rest);
     }
-    OsString::from_vec(bytes).into()
+    OsString::from_vec(bytes)
 }
 
 /// The process's mounts, read again whenever they have changed.

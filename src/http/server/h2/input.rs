@@ -12,7 +12,7 @@ use crate::buf::Input;
 use crate::http::outflow::MAX_BACKLOG_BYTES;
 use crate::http::{Headers, Request};
 use crate::proto::h1;
-use crate::proto::h2::hpack::{self, Fields, Known};
+use crate::proto::h2::hpack::{self, Fields};
 use crate::proto::h2::{Code, Event, Fatal, Framer, RequestHead, StreamId};
 use crate::reactor::Loop;
 use crate::stream::{self, Feed};
@@ -237,7 +237,7 @@ impl Connection {
 
     fn invite(&self, state: &mut State, id: StreamId) {
         state.session.send_headers(self.link.output().tail(), id, false, |out| {
-            hpack::write_known(out, Known::Status, b"100")
+            hpack::write_status(out, StatusCode::CONTINUE)
         });
     }
 

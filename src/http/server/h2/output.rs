@@ -4,7 +4,6 @@ use std::io;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use http::StatusCode;
 
 use super::{Connection, State};
 use crate::http::outflow::MAX_BACKLOG_BYTES;
@@ -140,10 +139,7 @@ impl Exchange for Connection {
 
 #[inline]
 fn encode(out: &mut Vec<u8>, head: &Head<'_>, date: &[u8], length: Option<u64>) {
-    match head.status {
-        StatusCode::OK => out.push(hpack::STATUS_OK),
-        status => hpack::write_known(out, Known::Status, status.as_str().as_bytes()),
-    }
+    hpack::write_status(out, head.status);
     hpack::write_known(out, Known::Date, date);
     let [prepared, own, common] = head.headers;
     out.extend_from_slice(prepared.as_block());

@@ -8,6 +8,8 @@ mod huffman;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use http::StatusCode;
+
 use super::{Code, Fatal};
 
 /// The size of the dynamic table that we allow, which is the protocol's default.
@@ -41,9 +43,6 @@ pub enum Known {
     Date = 33,
 }
 
-/// `:status: 200`.
-pub const STATUS_OK: u8 = 0x88;
-
 /// Says that our side's dynamic table has no room, which is within any limit that the peer sets.
 pub const NO_TABLE: u8 = 0x20;
 
@@ -69,6 +68,14 @@ fn write_string(out: &mut Vec<u8>, text: &[u8]) {
 pub fn write_known(out: &mut Vec<u8>, name: Known, value: &[u8]) {
     write_integer(out, 4, name as usize);
     write_string(out, value);
+}
+
+#[inline]
+pub fn write_status(out: &mut Vec<u8>, status: StatusCode) {
+    match [200, 204, 206, 304, 400, 404, 500].iter().position(|&indexed| status == indexed) {
+        Some(offset) => out.push(0x80 | (Known::Status as u8 + offset as u8)),
+        None => write_known(out, Known::Status, status.as_str().as_bytes()),
+    }
 }
 
 pub fn write_field(out: &mut Vec<u8>, name: &str, value: &[u8]) {

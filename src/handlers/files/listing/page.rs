@@ -1,32 +1,26 @@
-//! A directory as a page, or as JSON.
-//!
-//! It is read, sorted and written in one offloaded job. Long directories come in pages, so what a slow
-//! client makes us hold is bounded.
+//! Reads and sorts a directory, and cuts one page out of it. All but [`View`] blocks.
 
 use std::cmp::Ordering;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use askama::Template;
 use serde::Serialize;
 
-use super::coding::weighted;
-use super::directory::is_hidden;
-use super::disk::{Kind, Mounts, Pinned, Place, Stamp, Stop, Walk};
-use super::lanes::Work;
-use super::locate::{Locator, relative};
-use super::{Call, Inner, fail};
+use crate::handlers::files::coding::weighted;
+use crate::handlers::files::directory::is_hidden;
+use crate::handlers::files::disk::{Kind, Mounts, Pinned, Place, Stop};
+use crate::handlers::files::locate::Locator;
+use crate::proto::decimal;
 use crate::proto::path::PLAIN;
-use crate::reactor::Loop;
 
 const PAGE_ENTRIES: usize = 2000;
 const MAX_ENTRIES: usize = 1_000_000;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Column {
     Name,
     Size,
@@ -40,15 +34,16 @@ const COLUMNS: [(Column, &str, &str); 3] = [
 ];
 
 /// What the query and the `Accept` header ask for.
-struct View {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct View {
     column: Column,
     descending: bool,
     page: usize,
-    json: bool,
+    pub json: bool,
 }
 
 impl View {
-    fn of(request: &crate::http::Request<'_>) -> Self {
+    pub fn of(request: &crate::http::Request<'_>) -> Self {
         let weight = |wanted: &[u8]| {
             let accept = request.header("accept").unwrap_or_default().as_bytes();
             weighted(accept)
@@ -81,6 +76,7 @@ impl View {
 
 struct Item {
     name: OsString,
+    rank: Box<[u8]>,
     is_directory: bool,
     /// The size and the time, read only where they are needed.
     details: Option<(u64, SystemTime)>,
@@ -105,7 +101,7 @@ struct Heading {
 
 #[derive(Serialize, Template)]
 #[template(path = "listing.html")]
-struct Page {
+pub(super) struct Page {
     path: String,
     total: usize,
     previous: Option<String>,
@@ -117,30 +113,14 @@ struct Page {
     headings: [Heading; 3],
 }
 
-pub(super) fn send(lp: &mut Loop, files: &Inner, path: &[u8], Call { root, request, response }: Call<'_>) {
-    let (view, cache, root, name) =
-        (View::of(&request), Arc::clone(&files.index.cache), Arc::clone(root), relative(path).to_owned());
-    let title = percent_encoding::percent_decode_str(request.path()).decode_utf8_lossy().into_owned();
-    let media = if view.json { "application/json" } else { "text/html; charset=utf-8" };
-    let (place, cache_control) = (root.path.join(&name), root.options.cache_control.clone());
-    let job = move |mounts: &_, passage: &_| {
-        let mut locator = Locator { root: &root, walk: Walk::new(&cache.watcher, mounts, passage) };
-        locator.walk.stop_watching();
-        let page = Lister { base: locator.base()?, locator, mounts, name: &name }.page(&view, &title)?;
-        Ok(if view.json { serde_json::to_string(&page)? } else { page.render().map_err(io::Error::other)? })
-    };
-    files.lanes.run(lp, Work::Listings, &place.clone(), job, move |lp, page| match page {
-        Ok((page, _)) => response
-            .header("Content-Type", media)
-            .header("Cache-Control", cache_control)
-            .header("Vary", "Accept")
-            .header("X-Content-Type-Options", "nosniff")
-            .send(lp, page),
-        Err(error) => {
-            tracing::warn!("cannot list {place:?}: {error}");
-            fail(lp, response, &error);
-        }
-    });
+pub(super) fn read(
+    mut locator: Locator<'_>,
+    mounts: &Mounts,
+    name: &Path,
+    view: &View,
+    title: &str,
+) -> Result<Page, Stop> {
+    Lister { base: locator.base()?, locator, mounts, name }.page(view, title)
 }
 
 struct Lister<'a> {
@@ -156,14 +136,10 @@ impl Lister<'_> {
         let pinned = Pinned::new(&directory)?;
         let mut items = self.read(&pinned.path)?;
         // A mount is not asked about, since it may hang.
-        let stamp = |name| {
-            self.mounts
-                .at(&directory.join(&name))
-                .is_none()
-                .then(|| Stamp::of(&pinned.path.join(name)).ok())?
-        };
+        let mount_points = self.mounts.names_in(&directory);
+        let stamp = |name: &OsString| (!mount_points.contains(&&**name)).then(|| pinned.stamp(name).ok())?;
         let details = |item: &Item| {
-            item.details.or_else(|| stamp(item.name.clone()).map(|stamp| (stamp.size, stamp.modified)))
+            item.details.or_else(|| stamp(&item.name).map(|stamp| (stamp.size, stamp.modified)))
         };
         if view.column != Column::Name {
             items.iter_mut().for_each(|item| item.details = details(item));
@@ -211,7 +187,7 @@ impl Lister<'_> {
             if items.len() == MAX_ENTRIES {
                 return Err(io::Error::other(format!("it has more than {MAX_ENTRIES} entries")).into());
             }
-            items.push(Item { name, is_directory, details: None });
+            items.push(Item { rank: rank(name.as_bytes()), name, is_directory, details: None });
         }
         Ok(items)
     }
@@ -225,20 +201,20 @@ fn compare(view: &View, a: &Item, b: &Item) -> Ordering {
         Column::Modified => a.details.map(|details| details.1).cmp(&b.details.map(|details| details.1)),
         _ => Ordering::Equal,
     };
-    let order =
-        order.then_with(|| natural(a.name.as_bytes(), b.name.as_bytes())).then_with(|| a.name.cmp(&b.name));
+    let order = order.then_with(|| a.rank.cmp(&b.rank)).then_with(|| a.name.cmp(&b.name));
     if view.descending { order.reverse() } else { order }
 }
 
-/// Without regard to case, and with `2` before `10`.
-fn natural(a: &[u8], b: &[u8]) -> Ordering {
-    fn pieces(name: &[u8]) -> impl Iterator<Item = (u8, u64)> {
-        let runs = name.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit());
-        runs.map(|run| {
-            crate::proto::decimal(run).map_or((run[0].to_ascii_lowercase(), 0), |number| (b'0', number))
-        })
+/// Sorts without regard to case, and with `2` before `10`.
+fn rank(name: &[u8]) -> Box<[u8]> {
+    let mut rank = Vec::with_capacity(name.len() + 8);
+    for run in name.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit()) {
+        match decimal(run) {
+            Some(number) => rank.extend([b'0'].into_iter().chain(number.to_be_bytes())),
+            None => rank.push(run[0].to_ascii_lowercase()),
+        }
     }
-    pieces(a).cmp(pieces(b))
+    rank.into()
 }
 
 impl Row {
