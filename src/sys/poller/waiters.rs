@@ -2,30 +2,30 @@
 
 use std::os::fd::RawFd;
 
+use foldhash::HashMap;
+
 use super::attempt::Direction;
 use crate::sys::Ticket;
 
 #[derive(Default)]
 pub(super) struct Waiters {
-    /// By descriptor, for each direction: the latest to come.
-    first: [Vec<Option<Ticket>>; 2],
+    /// For each direction, the latest to come. A table by number would grow with the other loops' descriptors.
+    first: [HashMap<RawFd, Ticket>; 2],
     /// The one that came before.
-    next: foldhash::HashMap<Ticket, Ticket>,
+    next: HashMap<Ticket, Ticket>,
 }
 
 impl Waiters {
     pub fn push(&mut self, fd: RawFd, direction: Direction, ticket: Ticket) {
-        let first = &mut self.first[direction as usize];
-        first.resize(first.len().max(fd as usize + 1), None);
-        if let Some(earlier) = first[fd as usize].replace(ticket) {
+        if let Some(earlier) = self.first[direction as usize].insert(fd, ticket) {
             self.next.insert(ticket, earlier);
         }
     }
 
     pub fn pop(&mut self, fd: RawFd, direction: Direction) -> Option<Ticket> {
-        let first = self.first[direction as usize].get_mut(fd as usize)?;
-        let ticket = (*first)?;
-        *first = if self.next.is_empty() { None } else { self.next.remove(&ticket) };
+        let first = &mut self.first[direction as usize];
+        let ticket = first.remove(&fd)?;
+        self.next.remove(&ticket).map(|earlier| first.insert(fd, earlier));
         Some(ticket)
     }
 

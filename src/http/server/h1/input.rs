@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
 
-use bytes::Buf;
+use bytes::{Buf, BytesMut};
 use http::{Method, StatusCode};
 
 use super::output::{Answer, Asked};
@@ -20,6 +20,19 @@ use crate::stream::{self, Feed, Reader};
 
 /// A body that nobody reads is skipped if it is no larger. Otherwise the connection ends.
 const MAX_SKIPPED_BYTES: u64 = 256 << 10;
+
+/// Input that waits. It is boxed, since an idle connection has none.
+#[derive(Default)]
+pub(super) struct Pending(Option<Box<BytesMut>>);
+
+impl std::ops::Deref for Pending {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.as_deref().map_or(&[], |bytes| bytes)
+    }
+}
 
 /// The body of the current request.
 pub(super) struct Incoming {
@@ -128,17 +141,14 @@ impl Connection {
         let mut pending = std::mem::take(&mut state.pending);
         (state.reading, state.starved) = (true, false);
         drop(state);
-        let fresh = pending.is_empty();
-        if !fresh {
-            pending.extend_from_slice(input.bytes);
-        }
-        let input = if fresh { input } else { Input::borrowed(&pending) };
+        pending.0.iter_mut().for_each(|earlier| earlier.extend_from_slice(input.bytes));
+        let input = if pending.0.is_some() { Input::borrowed(&pending) } else { input };
         let mut rest = input.bytes;
         let outcome = self.consume(lp, &input, &mut rest);
-        match (rest.len(), fresh) {
-            (0, _) => pending = Default::default(),
-            (_, true) => pending = rest.into(),
-            (left, false) => pending.advance(pending.len() - left),
+        match (rest.len(), pending.0.is_some()) {
+            (0, _) => pending.0 = None,
+            (_, false) => pending.0 = Some(Box::new(rest.into())),
+            (left, true) => pending.0.iter_mut().for_each(|all| all.advance(all.len() - left)),
         }
         let mut state = self.state.borrow_mut();
         (state.reading, state.pending) = (false, pending);

@@ -13,9 +13,8 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 
-use bytes::BytesMut;
 use http::StatusCode;
-use input::Incoming;
+use input::{Incoming, Pending};
 use output::Answer;
 
 use super::limits::Wait;
@@ -42,7 +41,7 @@ pub(super) struct Connection {
 #[derive(Default)]
 struct State {
     /// Input that was not used when it came: part of a head, or what follows a request in progress.
-    pending: BytesMut,
+    pending: Pending,
     scanner: Scanner,
     /// Counts requests, so that a late answer cannot be taken for the next one's.
     request: u32,
@@ -142,7 +141,7 @@ impl Connection {
                 drop(state);
                 return self.close(lp);
             } else if state.persistence != Persistence::Lingering {
-                (state.persistence, state.pending) = (Persistence::Lingering, BytesMut::new());
+                (state.persistence, state.pending) = (Persistence::Lingering, Pending::default());
                 self.link.shut_down();
             }
         } else if half_done && self.link.is_drained() {
