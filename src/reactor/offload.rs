@@ -45,7 +45,7 @@ trait Withdraw: Job {
     fn withdraw(&self) -> bool;
 }
 
-/// A share of the pool. Jobs in one lane take only so many threads, so that they cannot starve the rest.
+/// A share of the pool. Jobs in one lane take only so many threads, and none of those for other jobs.
 #[derive(Clone)]
 pub struct Lane(Rc<LaneState>);
 

@@ -169,3 +169,21 @@ fn a_directory_is_listed_up_to_a_million_entries() {
     home.put("more", "");
     assert_eq!(daemon.get("/").status, 500);
 }
+
+#[test]
+fn credentials_and_earlier_releases_count_up_to_their_limits() {
+    let home = Home::new();
+    home.write("tokens", "token");
+    home.link("current", home.write("0/0.js", "").parent().unwrap());
+    let routes = "keep_previous = '1h'\n[site.route.'/s']\nstore = 'www'\nwrite.tokens_file = 'tokens'";
+    let daemon = capped(&home, &(SITE.replace("www", "current") + routes));
+    at_and_past(1024, [201, 401], |size| {
+        store::put(&daemon, "a", &[&format!("Authorization: Bearer{}token", " ".repeat(size - 11))], "")
+            .status
+    });
+    for release in 0..=17 {
+        home.link("current", home.write(format!("{release}/{release}.js"), "").parent().unwrap());
+        daemon.get(&format!("/{release}.js")).ok();
+    }
+    at_and_past(16, [200, 404], |age| daemon.get(&format!("/{}.js", 17 - age)).status);
+}

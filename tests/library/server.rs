@@ -282,3 +282,19 @@ fn a_slow_client_that_has_half_closed_gets_all_of_its_response() {
     std::thread::sleep(Duration::from_millis(200));
     assert_eq!(wire.reply().body.len(), 32 << 20);
 }
+
+#[test]
+fn a_form_may_have_a_thousand_parts() {
+    let served = Served::new(|lp, request, response| {
+        request.multipart(lp, 1 << 20, |lp, parts| match parts {
+            Ok(parts) => response.send(lp, parts.len().to_string()),
+            Err(error) => response.send_failure(lp, &error),
+        })
+    });
+    let post = |count| {
+        let body =
+            "--b\r\nContent-Disposition: form-data; name=\"a\"\r\n\r\nx\r\n".repeat(count) + "--b--\r\n";
+        served.wire().post("/", "multipart/form-data; boundary=b", body)
+    };
+    assert_eq!((post(1000).ok(), post(1001).status), ("1000".into(), 413));
+}
