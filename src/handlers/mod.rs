@@ -2,6 +2,7 @@
 
 pub mod auth;
 pub mod files;
+mod latecomers;
 pub mod proxy;
 pub mod store;
 

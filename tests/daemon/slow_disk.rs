@@ -203,7 +203,8 @@ fn a_change_that_raises_no_event_is_seen_at_once() {
 #[ignore = "needs root, for FUSE"]
 fn a_dozen_hung_mounts_leave_threads_for_a_healthy_one() {
     let home = Home::new();
-    let daemon = home.serve("");
+    // The text of this path does not show which mounts it leads to.
+    let daemon = home.start(&SITE.replace("www", "www/../www"));
     let mounts = Vec::from_iter((0..12).map(|number| Mounted::named(&home, &number.to_string())));
     mounts.iter().for_each(|mount| mount.0.hang_at(Some(Step::Open)));
     let mut victims = Vec::from_iter((0..12 * 80).map(|_| daemon.wire()));

@@ -54,6 +54,13 @@ struct Options {
 }
 
 impl Options {
+    fn peers(&self) -> Vec<&'static peers::Peer> {
+        peers::ALL
+            .iter()
+            .filter(|peer| !self.without.iter().any(|name| peer.name.starts_with(name)))
+            .collect()
+    }
+
     fn wants(&self, name: &str) -> bool {
         self.names.is_empty() || self.names.iter().any(|wanted| name.starts_with(wanted))
     }
@@ -84,6 +91,7 @@ fn compare(options: &Options) {
     let (_, files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, files, files).unwrap();
     let (tree, mut rows) = (Tree::new(), Vec::new());
+    server::clean_up_on_signal(tree.path(""));
     let setting = |site, protocol: Protocol, workers| Setting {
         tree: &tree,
         program: &program,
@@ -114,7 +122,12 @@ fn compare(options: &Options) {
     }
     for (name, time) in lifecycle::STEPS {
         add(name.into(), &|| {
-            lifecycle::measure(options.rounds.get(), &setting(Site::ManySites, Protocol::Plain, 1), time)
+            lifecycle::measure(
+                options.rounds.get(),
+                &options.peers(),
+                &setting(Site::ManySites, Protocol::Plain, 1),
+                time,
+            )
         });
     }
     print!("{}", report::tables(&rows));
@@ -150,44 +163,36 @@ fn measure(
         (scenario.site == Site::SlowDisk).then(|| slow_disk::mount(&setting.tree.root().join("slow")));
     let upstream = (scenario.site == Site::Proxy)
         .then(|| Server::floor(scenario.size.unwrap_or(0), &setting.cores.load));
-    let contestants =
-        peers::ALL.iter().filter(|peer| !options.without.iter().any(|name| peer.name.starts_with(name)));
-    let mut servers =
-        Vec::from_iter(contestants.filter_map(|peer| Server::start(peer, setting, upstream.as_ref())));
+    let mut servers = Vec::from_iter(
+        options.peers().iter().filter_map(|peer| Server::start(peer, setting, upstream.as_ref())),
+    );
     let has_floor = scenario.site == Site::Files && protocol == Protocol::Plain;
     servers
         .extend(scenario.size.filter(|_| has_floor).map(|size| Server::floor(size, &setting.cores.servers)));
 
-    let slow_readers = scenarios::slow_readers();
     let round = |server: &Server, job: &Job<'_>, time: Duration, least| {
         let (mut load, over) = (job.open()?, AtomicBool::new(false));
         std::thread::scope(|scope| {
-            match scenario.site {
-                Site::Changing => _ = scope.spawn(|| setting.tree.keep_changing(&setting.cores.load, &over)),
-                Site::SlowDisk => {
-                    _ = scope.spawn(|| {
-                        Job::new(server.port, &slow_readers, protocol, setting)?.open()?.run(time, 1)
-                    })
-                }
-                _ => {}
-            }
+            let disturbance = scope.spawn(|| match scenario.site {
+                Site::Changing => setting.tree.keep_changing(&setting.cores.load, &over).map_err(Fault::from),
+                Site::SlowDisk => Job::new(server.port, &scenarios::slow_readers(), protocol, setting)?
+                    .open()?
+                    .run(time, 1)
+                    .map(drop),
+                _ => Ok(()),
+            });
             let (before, outcome) = (server.cpu_time(), load.run(time, least));
             let spent = server.cpu_time().saturating_sub(before);
             over.store(true, Relaxed);
+            disturbance.join().unwrap()?;
             outcome.map(|outcome| Figures::new(server.name, spent, outcome, server.memory_bytes()))
         })
     };
     let time = Duration::from_secs_f64(options.seconds);
-    // Each file is seen a few times, so that caches are as they would be. A scan never repeats itself.
+    // Each file is seen a few times, so that caches are as they would be.
     let warm = |server: &Server| {
         let job = Job::new(server.port, scenario, protocol, setting)?;
-        round(
-            server,
-            &job,
-            time / 4,
-            Some(2 * scenario.asks.len() - 1).filter(|&count| count < 100_000).unwrap_or(1),
-        )
-        .map(|_| job)
+        round(server, &job, time / 4, 2 * scenario.asks.len() - 1).map(|_| job)
     };
     let explain = |server: &Server, fault: &Fault| eprintln!("  {} is left out: {fault}", server.name);
     let mut field = Vec::from_iter(servers.iter().filter_map(|server| {

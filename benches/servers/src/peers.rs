@@ -126,13 +126,20 @@ fn nginx(launch: &Launch<'_>, tuning: &str) -> Option<Command> {
             proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $upgrading;".into(),
         _ => String::new(),
     };
+    // Where the cache may only be a burden, one of the two tunings goes without.
+    let caches = match site {
+        Site::Changing | Site::Store => false,
+        Site::SmallCache | Site::Scanned => !tuning.contains("sendfile"),
+        _ => true,
+    };
     let listen = format!("listen 127.0.0.1:{port} {}", when(launch.tls, "ssl http2"));
     let config = launch.write(&[
         format!("daemon off; worker_processes {workers}; pid {work}/pid; error_log {work}/errors crit; events {{ worker_connections 4096; }}\n"),
         format!("http {{ {tuning} root {root}; keepalive_requests 100000000; types {{ text/html html; }} default_type application/octet-stream;\n"),
         String::from_iter(["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {work}/{kind};\n"))),
         format!("access_log {};\n", if *site == Site::Logged { format!("{work}/log combined buffer=64k") } else { "off".into() }),
-        when(!matches!(site, Site::Changing | Site::Store), "open_file_cache max=15000 inactive=60s; open_file_cache_errors on;\n"),
+        when(
+            caches, "open_file_cache max=15000 inactive=60s; open_file_cache_errors on;\n"),
         when(launch.tls, format!("ssl_certificate {home}/cert.pem; ssl_certificate_key {home}/key.pem; ssl_protocols TLSv1.3;\n")),
         when(*site == Site::Proxy, format!("upstream app {{ server 127.0.0.1:{upstream}; keepalive 1024; keepalive_requests 100000000; }}\n")),
         when(*site == Site::Proxy, "map $http_upgrade $upgrading { default upgrade; '' ''; }\n"),
@@ -177,10 +184,13 @@ fn h2o(launch: &Launch<'_>) -> Option<Command> {
 }
 
 fn lighttpd(launch: &Launch<'_>) -> Option<Command> {
-    let Launch { site, port, root, work, home, workers, .. } = launch;
+    let Launch { site, port, root, work, home, upstream, workers, .. } = launch;
     let feature = match site {
-        Site::Proxy | Site::Store => return None,
-        _ if launch.tls => return None,
+        Site::Store => return None,
+        Site::Proxy => format!(
+            "server.modules += (\"mod_proxy\")\nproxy.server = (\"\" => ((\"host\" => \"127.0.0.1\", \"port\" => {upstream})))\n\
+             proxy.header = (\"upgrade\" => \"enable\")\nserver.stream-response-body = 2\n"
+        ),
         Site::Logged => {
             format!("server.modules += (\"mod_accesslog\")\naccesslog.filename = \"{work}/log\"\n")
         }
@@ -205,6 +215,8 @@ fn lighttpd(launch: &Launch<'_>) -> Option<Command> {
         format!("server.document-root = \"{root}\"\nserver.bind = \"127.0.0.1\"\nserver.port = {port}\nserver.max-keep-alive-requests = 65535\n"),
         "server.max-fds = 16000\nmimetype.assign = (\".html\" => \"text/html\", \"\" => \"application/octet-stream\")\n".into(),
         when(*workers > 1, format!("server.max-worker = {workers}\n")),
+        when(launch.tls, "server.modules += (\"mod_openssl\")\nssl.engine = \"enable\"\nssl.read-ahead = \"enable\"\n"),
+        when(launch.tls, format!("ssl.pemfile = \"{home}/cert.pem\"\nssl.privkey = \"{home}/key.pem\"\n")),
         feature,
     ]);
     Some(command("lighttpd", ["-D", "-f", &config]))

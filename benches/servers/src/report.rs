@@ -61,7 +61,9 @@ impl Row {
         self.figures.iter().find(|figures| figures.server == server)
     }
 
+    /// Not for the slow disk, where the CPU is mostly for other requests than those that are counted.
     fn standing(&self) -> Option<Standing<'_>> {
+        (!self.name.starts_with("slow-disk")).then_some(())?;
         let peers = self
             .figures
             .iter()

@@ -20,8 +20,10 @@ pub enum Site {
     ManyRoutes,
     /// With a tenth of the pages' size for ringloop's cache.
     SmallCache,
-    /// No server may answer from an outdated cache.
+    /// Without the caches that would serve outdated files.
     Changing,
+    /// No name is asked for twice.
+    Scanned,
     SlowDisk,
     Proxy,
     /// Without syncing, which the peers do not do.
@@ -45,6 +47,8 @@ pub enum Manner {
     NewConnection,
     /// With the tag that the server gives.
     Conditional,
+    /// With a random end to each path.
+    Scan,
     Upload(usize),
     WebSocket,
 }
@@ -57,7 +61,7 @@ pub struct Scenario {
     pub headers: Vec<(&'static str, String)>,
     pub manner: Manner,
     pub connections: usize,
-    /// The size of every reply, where the floor responder can stand in.
+    /// The size of every reply. With plain files, the floor responder then takes part.
     pub size: Option<usize>,
 }
 
@@ -146,6 +150,10 @@ pub fn all(tree: &Tree) -> Vec<Scenario> {
         headers: header("range", "bytes=500000-565535"),
         ..scenario(name, Site::Files, [range(size)])
     };
+    let listings = |name, count| Scenario {
+        connections: 16,
+        ..scenario(name, Site::Listing, (0..count).map(|number| ask(format!("/listed/{number}/"), &[200])))
+    };
     let one = file("/1024.bin".into());
     vec![
         sized("1k", 1 << 10),
@@ -164,14 +172,18 @@ pub fn all(tree: &Tree) -> Vec<Scenario> {
         Scenario { headers: browser_headers(), ..small("browser", Site::Files) },
         Scenario { manner: Manner::Conditional, ..scenario("304", Site::Files, [ask("/16384.bin", &[304])]) },
         scenario("404", Site::Files, [ask("/missing.bin", &[404])]),
-        plain(scenario(
-            "404-scan",
-            Site::Files,
-            (0..400_000).map(|number| ask(format!("/pages/{}/{number}.php", number % 20), &[404])),
-        )),
+        plain(Scenario {
+            manner: Manner::Scan,
+            ..scenario(
+                "404-scan",
+                Site::Scanned,
+                (0..20).map(|number| ask(format!("/pages/{number}/"), &[404])),
+            )
+        }),
         ranged("range", 1 << 20),
         ranged("range-large", 64 << 20),
-        Scenario { connections: 16, ..scenario("listing", Site::Listing, [ask("/listed/", &[200])]) },
+        plain(listings("listing", tree::LISTINGS)),
+        listings("listing-crowd", 1),
         Scenario {
             headers: header("accept", "text/html"),
             ..scenario(
@@ -200,11 +212,14 @@ pub fn all(tree: &Tree) -> Vec<Scenario> {
             Site::SmallCache,
             (0..tree::PAGES).map(|number| file(Tree::page(number * 7919 % tree::PAGES))),
         ),
-        scenario(
-            "changing",
-            Site::Changing,
-            (0..tree::CHANGING).map(|number| file(format!("/changing/{number}.bin"))),
-        ),
+        Scenario {
+            size: Some(1 << 10),
+            ..scenario(
+                "changing",
+                Site::Changing,
+                (0..tree::CHANGING).map(|number| ask(format!("/changing/{number}.bin"), &[200])),
+            )
+        },
         plain(Scenario { connections: 8, ..small("slow-disk", Site::SlowDisk) }),
         proxied("proxy-1k", 1 << 10),
         Scenario { connections: 16, ..proxied("proxy-1m", 1 << 20) },

@@ -1,16 +1,18 @@
 //! Starts a server on its cores, and reads what it costs.
 
 use std::net::{TcpListener, TcpStream};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::{Signal, killpg};
 use nix::time::ClockId;
 use nix::unistd::Pid;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
 use crate::peers::Peer;
 use crate::scenarios::Site;
@@ -79,11 +81,9 @@ impl<'a> Launch<'a> {
         let (&Setting { tree, program, site, tls, .. }, port) = (setting, free_port());
         let [root, home, work] =
             ["www", "", &format!("{name}-{port}")].map(|name| tree.path(name).display().to_string());
-        // Peers that are started as root go on as another user.
-        for directory in [&work, &format!("{work}/store")] {
-            std::fs::create_dir_all(directory).unwrap();
-            std::fs::set_permissions(directory, PermissionsExt::from_mode(0o777)).unwrap();
-        }
+        std::fs::create_dir_all(format!("{work}/store")).unwrap();
+        // A peer that is started as root goes on as nobody.
+        let _not_root = std::os::unix::fs::chown(format!("{work}/store"), Some(65534), None);
         Self {
             site,
             tls,
@@ -136,8 +136,10 @@ impl Server {
     ) -> Option<Self> {
         let said = format!("{}/said", launch.work);
         command.stdout(Stdio::null()).stderr(std::fs::File::create(&said).unwrap());
-        let mut server =
-            Self { name, port: launch.port, child: spawn(command, cores)?, work: Some(launch.work.clone()) };
+        command.env("PATH", format!("{}:/usr/sbin", std::env::var("PATH").unwrap_or_default()));
+        let child =
+            spawn(command, cores).inspect_err(|error| eprintln!("  {name} is left out: {error}")).ok()?;
+        let mut server = Self { name, port: launch.port, child, work: Some(launch.work.clone()) };
         if !server.comes_up() {
             eprintln!("  {name} is left out: {}", std::fs::read_to_string(said).unwrap().trim());
             return None;
@@ -194,16 +196,34 @@ impl Server {
     }
 }
 
-fn spawn(mut command: Command, cores: &[usize]) -> Option<Child> {
+/// The process groups of the servers that run.
+static RUNNING: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
+
+/// On a signal to stop, ends the servers, which a terminal's does not reach, and removes `scratch`.
+pub fn clean_up_on_signal(scratch: PathBuf) {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP]).unwrap();
+    std::thread::spawn(move || {
+        signals.forever().next();
+        let running = RUNNING.lock().unwrap();
+        running.iter().for_each(|&group| _ = killpg(group, Signal::SIGKILL));
+        let _ = nix::mount::umount2(&scratch.join("www/slow"), nix::mount::MntFlags::MNT_DETACH);
+        let _ = std::fs::remove_dir_all(scratch);
+        std::process::exit(1);
+    });
+}
+
+fn spawn(mut command: Command, cores: &[usize]) -> std::io::Result<Child> {
     let pinned = || {
         pin(cores);
-        command.process_group(0).spawn().ok()
+        let mut running = RUNNING.lock().unwrap();
+        command.process_group(0).spawn().inspect(|child| running.push(Pid::from_raw(child.id() as i32)))
     };
     std::thread::scope(|scope| scope.spawn(pinned).join().unwrap())
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
+        RUNNING.lock().unwrap().retain(|&group| group != self.pid());
         let _ = (
             killpg(self.pid(), Signal::SIGKILL),
             self.child.wait(),

@@ -11,7 +11,8 @@ use fastrand::Rng;
 
 pub const PAGES: usize = 20_000;
 pub const CHANGING: usize = 1000;
-pub const LISTED: usize = 1000;
+pub const LISTINGS: usize = 16;
+const LISTED: usize = 1000;
 /// `user:secret`, with `htpasswd`'s default hash.
 const USERS: &str = "user:$apr1$w9M1/ihH$9xSJLxCT3UGNHWhkh9jYM0\n";
 pub const CREDENTIALS: &str = "Basic dXNlcjpzZWNyZXQ=";
@@ -41,9 +42,9 @@ impl Tree {
         );
         tree.page_bytes = pages.iter().map(|(_, size)| size).sum();
         let sized = [1 << 10, 16 << 10, 1 << 20, 64 << 20].map(|size| (format!("/{size}.bin"), size));
-        let small = [("changing", CHANGING), ("listed", LISTED)]
-            .into_iter()
-            .flat_map(|(name, count)| (0..count).map(move |number| (format!("/{name}/{number}.bin"), 1024)));
+        let listed =
+            (0..LISTINGS * LISTED).map(|number| (format!("/listed/{}/{number}.bin", number % LISTINGS), 0));
+        let small = (0..CHANGING).map(|number| (format!("/changing/{number}.bin"), 1024)).chain(listed);
         for (name, size) in pages.into_iter().chain(sized).chain(small).chain([("/index.html".into(), 1500)])
         {
             let mut bytes = vec![0; size];
@@ -72,16 +73,16 @@ impl Tree {
         fs::write(self.path(name), bytes).unwrap();
     }
 
-    /// Replaces a file with a copy of itself, about 500 times a second.
-    pub fn keep_changing(&self, cores: &[usize], over: &AtomicBool) {
+    /// Replaces a file with a new one of its size, about 500 times a second.
+    pub fn keep_changing(&self, cores: &[usize], over: &AtomicBool) -> std::io::Result<()> {
         crate::server::pin(cores);
-        for number in (0..).take_while(|_| !over.load(Relaxed)) {
-            let (path, copy) = (
-                self.root().join(format!("changing/{}.bin", number * 37 % CHANGING)),
-                self.root().join("changing/new"),
-            );
-            fs::copy(&path, &copy).and_then(|_| fs::rename(copy, path)).unwrap();
+        let (next, mut bytes) = (self.root().join("changing/next"), [0; 1024]);
+        while !over.load(Relaxed) {
+            fastrand::fill(&mut bytes);
+            fs::write(&next, bytes)?;
+            fs::rename(&next, next.with_file_name(format!("{}.bin", fastrand::usize(..CHANGING))))?;
             std::thread::sleep(Duration::from_millis(2));
         }
+        Ok(())
     }
 }

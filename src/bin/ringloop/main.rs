@@ -44,6 +44,8 @@ fn main() -> ExitCode {
     log::flush();
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
+        // Whoever read the output, such as `head`, has had enough.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::FAILURE,
         Err(error) => {
             let _ = writeln!(
                 io::stderr(),

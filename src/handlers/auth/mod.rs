@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 
+use super::latecomers::Latecomers;
 use crate::error::is_shortage;
 use crate::http::{Headers, Request, Response, SavedRequest, StatusCode};
 use crate::reactor::{Lane, Loop};
@@ -72,12 +73,12 @@ pub struct Auth(Rc<Inner>);
 /// Of the realm and the credentials. So no password is kept, and no comparison leaks one.
 type Fingerprint = blake3::Hash;
 
-type Waiting = (SavedRequest, Response, Box<dyn FnOnce(&mut Loop, Request<'_>, Response)>);
+type Guarded = (SavedRequest, Box<dyn FnOnce(&mut Loop, Request<'_>, Response)>);
 
 struct Inner {
     /// The hash that the credentials matched, and until when that is not looked at again.
     known: RefCell<HashMap<Fingerprint, (String, Instant)>>,
-    waiting: RefCell<HashMap<Fingerprint, Vec<Waiting>>>,
+    waiting: Latecomers<Fingerprint, Guarded>,
     /// Apart, so that a flood of guesses does not hold up those who are logged in.
     strangers: Lane,
     regulars: Lane,
@@ -112,20 +113,27 @@ impl Auth {
         if self.0.known.borrow().get(&print).is_some_and(|(_, until)| lp.now() < *until) {
             return next(lp, request, response);
         }
-        let mut waiting = self.0.waiting.borrow_mut();
-        let queue = waiting.entry(print).or_default();
-        queue.push((request.save(), response, Box::new(next)));
-        if queue.len() == 1 {
+        if let Some(first) = self.0.waiting.join(lp, &print, ((request.save(), Box::new(next)), response)) {
+            self.0.waiting.job_begins(print);
             let matched = self.0.known.borrow_mut().remove(&print).map(|(hash, _)| hash);
             let lane = if matched.is_some() { &self.0.regulars } else { &self.0.strangers };
             let (this, realm, asked, credentials) =
                 (self.clone(), realm.clone(), realm.clone(), credentials.to_owned());
             let check = move || check(&asked, &credentials, matched);
-            lp.offload_in(lane, check, move |lp, verdict| this.checked(lp, &realm, print, verdict.flatten()));
+            lp.offload_in(lane, check, move |lp, verdict| {
+                this.checked(lp, &realm, print, first, verdict.flatten())
+            });
         }
     }
 
-    fn checked(&self, lp: &mut Loop, realm: &Realm, print: Fingerprint, verdict: io::Result<Option<String>>) {
+    fn checked(
+        &self,
+        lp: &mut Loop,
+        realm: &Realm,
+        print: Fingerprint,
+        first: (Guarded, Response),
+        verdict: io::Result<Option<String>>,
+    ) {
         if let Ok(Some(hash)) = &verdict {
             let mut known = self.0.known.borrow_mut();
             if known.len() >= MAX_REMEMBERED {
@@ -133,8 +141,7 @@ impl Auth {
             }
             known.insert(print, (hash.clone(), lp.now() + TRUSTED_FOR));
         }
-        let waiting = self.0.waiting.borrow_mut().remove(&print);
-        for (request, response, next) in waiting.into_iter().flatten() {
+        for ((request, next), response) in [first].into_iter().chain(self.0.waiting.job_ends(&print)) {
             match &verdict {
                 Ok(Some(_)) => request.resume(|request| next(lp, request, response)),
                 Ok(None) => challenge(lp, realm, response),

@@ -96,7 +96,9 @@ impl Order {
             options.extensionless || !options.keep_previous.is_zero() || self.key.path.ends_with(b"/");
         let probe = |root: &Path| {
             let name = root.join(relative(&self.key.path));
-            (mounts.passage(&name).lane() == passage.lane()).then(|| disk::is_missing(&name))?
+            // Only then does the text of a path tell its mounts.
+            let is_plain = !["/..", "//"].iter().any(|detour| root.to_string_lossy().contains(detour));
+            (is_plain && mounts.passage(&name).lane() == passage.lane()).then(|| disk::is_missing(&name))?
         };
         let behind_links = || {
             let mut locator =

@@ -22,7 +22,6 @@ mod disk;
 mod entry;
 mod form;
 mod lanes;
-mod latecomers;
 mod listing;
 mod load;
 mod locate;
@@ -42,13 +41,13 @@ use directory::Root;
 pub use directory::{Directory, Options};
 use entry::{Found, Key, Role, Source, Variant};
 use lanes::{Lanes, Work};
-use latecomers::Latecomers;
 use load::{Effort, Loaded, Order};
 use reply::Content;
 
 pub(super) use tagger::Tagger;
 
 use super::fail;
+use super::latecomers::Latecomers;
 use crate::error::{context, is_shortage};
 use crate::fs::Contents;
 use crate::http::{CleanPath, Handler, Method, Request, Response, SavedRequest, StatusCode};

@@ -85,7 +85,12 @@ impl<'a> super::Codec<'a> for Codec<'a> {
             (self.expecting, flight.status) = (Expecting::Body(MESSAGE.len()), 200);
         } else {
             let Ask { method, path, host, .. } = flight.ask;
-            write!(out, "{method} {path} HTTP/1.1\r\nHost: {host}\r\n{}\r\n", self.fields).unwrap();
+            let end = if self.manner == Manner::Scan {
+                format!("{}.php", fastrand::u64(..))
+            } else {
+                String::new()
+            };
+            write!(out, "{method} {path}{end} HTTP/1.1\r\nHost: {host}\r\n{}\r\n", self.fields).unwrap();
         }
         self.flights.push_back(flight);
     }

@@ -23,7 +23,7 @@ pub type Fault = Box<dyn Error + Send + Sync>;
 pub enum Protocol {
     Plain,
     Tls,
-    /// With TLS, and an eighth of the connections, each with 16 streams.
+    /// With TLS, and an eighth of the connections, each with 8 streams.
     H2,
 }
 
@@ -135,7 +135,7 @@ impl<'a> Job<'a> {
     pub fn open(&'a self) -> Result<Load<'a>, Fault> {
         let Scenario { manner, connections, .. } = *self.scenario;
         let (count, depth) = match (self.protocol, manner) {
-            (Protocol::H2, _) => (connections.div_ceil(8), connections.min(16)),
+            (Protocol::H2, _) => (connections.div_ceil(8), connections.min(8)),
             (_, Manner::Pipelined) => (connections, 16),
             _ => (connections, 1),
         };

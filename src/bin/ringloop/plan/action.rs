@@ -106,7 +106,10 @@ impl Planner<'_> {
             ));
         }
         if let Some(file) = &route.upstream_ca {
-            let roots = std::fs::read(source.resolve(file)).and_then(|pem| Connector::with_roots(&pem));
+            let (path, too_large) = (source.resolve(file), io::Error::other("it is over 1 MiB"));
+            let roots = std::fs::metadata(&path)
+                .and_then(|found| if found.len() > 1 << 20 { Err(too_large) } else { std::fs::read(&path) })
+                .and_then(|pem| Connector::with_roots(&pem));
             options.tls = roots.map_err(|error| source.error(file, error))?;
         }
         Ok(options)

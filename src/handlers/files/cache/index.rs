@@ -10,7 +10,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::{Cache, Entry, Shared};
-use crate::handlers::files::disk::{Epoch, Opened, Stamp};
+use crate::handlers::files::disk::{Doorbell, Epoch, Opened, Stamp};
 use crate::handlers::files::entry::{Digest, Variant};
 use crate::reactor::{Lane, Loop};
 
@@ -20,6 +20,7 @@ const RECHECK_GATHERING: Duration = Duration::from_millis(20);
 
 pub struct Index {
     pub cache: Arc<Shared>,
+    doorbell: Doorbell,
     entries: RefCell<HashMap<u64, Rc<Local>>>,
     /// The turn in which events were last taken in, and what came of that.
     caught_up: Cell<Option<(u64, Option<Epoch>)>>,
@@ -42,6 +43,7 @@ impl Index {
         let (entries, caught_up, to_recheck) = Default::default();
         let index = Rc::new(Self {
             cache: Arc::clone(&cache.0),
+            doorbell: cache.0.watcher.doorbell(),
             entries,
             caught_up,
             to_recheck,
@@ -72,7 +74,7 @@ impl Index {
         match self.caught_up.get() {
             Some((turn, epoch)) if turn == lp.turn_number() => epoch,
             _ => {
-                let epoch = self.cache.watcher.catch_up();
+                let epoch = self.cache.watcher.catch_up(&self.doorbell);
                 self.caught_up.set(Some((lp.turn_number(), epoch)));
                 epoch
             }

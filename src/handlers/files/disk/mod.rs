@@ -1,5 +1,5 @@
 //! The filesystem as a look-up sees it. All that is here blocks, and runs in offloaded jobs, but for
-//! [`Watcher::catch_up`] and the reading of a [`Basis`] or of [`Mounts`].
+//! [`Watcher::doorbell`], [`Watcher::catch_up`] and the reading of a [`Basis`] or of [`Mounts`].
 #![expect(clippy::disallowed_methods, reason = "runs off the loop")]
 
 mod mounts;
@@ -18,7 +18,7 @@ use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag};
 use nix::sys::stat::FileStat;
 pub(super) use releases::Releases;
 pub(super) use walk::{Kind, Place, Stop, Walk};
-pub(super) use watch::{Basis, Epoch, Watcher, Watches};
+pub(super) use watch::{Basis, Doorbell, Epoch, Watcher, Watches};
 
 use crate::fs::Version;
 use crate::sys::Fd;

@@ -11,7 +11,6 @@
 use std::collections::hash_map::Entry;
 use std::ffi::OsStr;
 use std::hash::BuildHasher;
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -19,7 +18,8 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout};
+use nix::poll::PollTimeout;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, WatchDescriptor};
 
 /// For inodes, and as many again for names in directories.
@@ -54,6 +54,10 @@ impl Slot {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Epoch(u64);
 
+/// One loop's way to ask whether events are queued. Polling the queue itself would write to its lock, and so
+/// to a cache line that all the loops share; an epoll instance is told as an event is queued, and reads its own.
+pub struct Doorbell(Option<Epoll>);
+
 pub struct Watcher {
     /// Without one, nothing is ever known to be unchanged.
     inotify: Option<Inotify>,
@@ -82,13 +86,22 @@ impl Watcher {
         Self { inotify: inotify.ok(), clock, slots, readers, epoch, users, budget, over_budget, warned }
     }
 
+    pub fn doorbell(&self) -> Doorbell {
+        let listen = |inotify: &Inotify| {
+            let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).ok()?;
+            epoll.add(inotify, EpollEvent::new(EpollFlags::EPOLLIN, 0)).ok().map(|()| epoll)
+        };
+        Doorbell(self.inotify.as_ref().and_then(listen))
+    }
+
     /// Takes in the events that are queued. `None` if some are still on their way to the slots, because
     /// there are too many for one turn or another loop has them in hand. Never blocks.
-    pub fn catch_up(&self) -> Option<Epoch> {
+    pub fn catch_up(&self, doorbell: &Doorbell) -> Option<Epoch> {
         let inotify = self.inotify.as_ref()?;
-        let quiet =
-            nix::poll::poll(&mut [PollFd::new(inotify.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)
-                == Ok(0);
+        let quiet = doorbell
+            .0
+            .as_ref()
+            .is_some_and(|epoll| epoll.wait(&mut [EpollEvent::empty()], PollTimeout::ZERO) == Ok(0));
         let emptied = quiet || (0..READS_PER_TURN).any(|_| !self.read_events(inotify));
         (emptied && self.readers.load(SeqCst) == 0).then(|| Epoch(self.epoch.load(SeqCst)))
     }

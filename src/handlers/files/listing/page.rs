@@ -223,11 +223,9 @@ impl Row {
         const YEAR_9999: std::time::Duration = std::time::Duration::from_secs(253_402_300_799);
         Self {
             name: item.name.to_string_lossy().into_owned(),
-            href: format!(
-                "{}{}",
-                percent_encoding::percent_encode(item.name.as_bytes(), PLAIN),
-                if item.is_directory { "/" } else { "" }
-            ),
+            href: percent_encoding::percent_encode(item.name.as_bytes(), PLAIN)
+                .chain(item.is_directory.then_some("/"))
+                .collect(),
             kind: if item.is_directory { "directory" } else { "file" },
             size: size.filter(|_| !item.is_directory),
             modified: modified.map(|time| {

@@ -1,5 +1,5 @@
-//! Requests that want what a job is already fetching. They share the next job, or this one's result if that
-//! proves still current, so a crowd costs little more than one request.
+//! Requests that want what a job is already fetching. They share its result, or the next job's if that
+//! may be out of date, so a crowd costs little more than one request.
 
 use std::cell::RefCell;
 use std::hash::Hash;
@@ -7,7 +7,7 @@ use std::io;
 
 use foldhash::HashMap;
 
-use crate::handlers::fail;
+use super::fail;
 use crate::http::Response;
 use crate::reactor::Loop;
 
@@ -37,7 +37,7 @@ impl<K: Hash + Eq, T> Latecomers<K, T> {
             fail(
                 lp,
                 waiting.1,
-                &io::Error::new(io::ErrorKind::ResourceBusy, "too many requests wait for one file"),
+                &io::Error::new(io::ErrorKind::ResourceBusy, "too many requests wait for one job"),
             );
         }
         None
