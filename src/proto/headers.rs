@@ -117,6 +117,7 @@ impl Headers {
     }
 
     /// As [`Self::push`], for a value in parts.
+    #[cfg(feature = "handlers")]
     pub(crate) fn push_parts<'a>(&mut self, name: &str, parts: impl IntoIterator<Item = &'a [u8]>) {
         self.block.take();
         self.lines.extend_from_slice(name.as_bytes());

@@ -63,6 +63,7 @@ fn clients_that_trickle_cannot_hold_out_an_honest_one() {
         tricklers.iter_mut().for_each(|wire| _ = wire.0.get_mut().write(b"x"));
         is_served(daemon.addresses[0], "/a")
     });
+    drop(tricklers);
     assert_eq!(daemon.stop().matches("at its limit").count(), 1);
 }
 

@@ -31,6 +31,7 @@ fn a_client_that_leaves_cancels_its_request_and_blames_nobody() {
     head(&mut server);
     client.send(b"\0\0\x04\x03\0\0\0\0\x01\0\0\0\x08");
     assert!(server.ends_cleanly(), "and so does a reset of its stream");
+    drop(client);
     assert!(!daemon.stop().contains("upstream"));
 }
 
