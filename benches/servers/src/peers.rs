@@ -132,8 +132,11 @@ fn nginx(launch: &Launch<'_>, tuning: &str) -> Option<Command> {
         Site::SmallCache | Site::Scanned => !tuning.contains("sendfile"),
         _ => true,
     };
+    let group =
+        nix::unistd::Group::from_gid(65534.into()).ok().flatten().map(|group| group.name).unwrap_or_default();
     let listen = format!("listen 127.0.0.1:{port} {}", when(launch.tls, "ssl http2"));
     let config = launch.write(&[
+        when(nix::unistd::geteuid().is_root(), format!("user nobody {group};\n")),
         format!("daemon off; worker_processes {workers}; pid {work}/pid; error_log {work}/errors crit; events {{ worker_connections 4096; }}\n"),
         format!("http {{ {tuning} root {root}; keepalive_requests 100000000; types {{ text/html html; }} default_type application/octet-stream;\n"),
         String::from_iter(["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {work}/{kind};\n"))),

@@ -183,12 +183,13 @@ impl Response {
 
     /// Sends `status` with a line of plain text that names it, marked as not to be cached.
     pub fn send_status(self, lp: &mut Loop, status: StatusCode) {
-        self.plain_text(status).send(lp, format!("{status}\n"));
+        let reason = status.canonical_reason().unwrap_or_default();
+        self.send_text(lp, status, [status.as_str(), " ", reason, "\n"].concat());
     }
 
     /// As [`send_status`](Self::send_status), and says why.
     pub fn send_error(self, lp: &mut Loop, status: StatusCode, cause: impl Display) {
-        self.plain_text(status).send(lp, format!("{status}: {cause}\n"));
+        self.send_text(lp, status, format!("{status}: {cause}\n"));
     }
 
     /// Answers for a failure to read the request: 400, 408, 413 or 415 with the error's text. Any other
@@ -223,11 +224,19 @@ impl Response {
         writer
     }
 
-    fn plain_text(mut self, status: StatusCode) -> Self {
-        self.headers.push("Content-Type", "text/plain; charset=utf-8");
-        self.headers.push("Cache-Control", "no-store");
-        self.headers.push("X-Content-Type-Options", "nosniff");
-        self.status(status)
+    fn send_text(self, lp: &mut Loop, status: StatusCode, text: String) {
+        thread_local! {
+            static PLAIN_TEXT: Headers = {
+                let mut headers = Headers::new();
+                headers.push("Content-Type", "text/plain; charset=utf-8");
+                headers.push("Cache-Control", "no-store");
+                headers.push("X-Content-Type-Options", "nosniff");
+                headers
+            };
+        }
+        PLAIN_TEXT.with(|headers| {
+            self.status(status).send_prepared(lp, headers, Some(text.len() as u64), text.into())
+        });
     }
 
     /// Sends with further headers that were encoded beforehand.
