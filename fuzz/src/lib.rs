@@ -103,7 +103,9 @@ pub fn h2(input: &[u8]) {
                                 .flat_map(|head| head.fields)
                                 .for_each(|field| assert_one_line(field.name, field.value));
                         });
-                        session.send_headers(out.tail(), id, false, |out| hpack::write_status(out, http::StatusCode::OK));
+                        session.send_headers(out.tail(), id, false, |out| {
+                            hpack::write_status(out, http::StatusCode::OK)
+                        });
                         session.send_data(
                             &mut out,
                             id,
