@@ -27,6 +27,7 @@ fn out_of_descriptors_the_stalled_make_room_and_it_is_said_once() {
         &["sh", "-c", "ulimit -n 400 && exec \"$0\" \"$@\""],
         &format!("limits.send_timeout = \"24s\"\n{SITE}"),
     );
+    let at_rest = daemon.process.descriptors();
     // Each takes a socket and a file, so they are fewer than the limit on connections.
     let stalled = Vec::from_iter((0..250).map(|number| {
         home.link(&format!("www/{number}"), "large");
@@ -37,7 +38,7 @@ fn out_of_descriptors_the_stalled_make_room_and_it_is_said_once() {
     home.put("cold", "cold");
     eventually(|| is_served(daemon.addresses[0], "/cold"));
     drop(stalled);
-    eventually(|| daemon.process.descriptors() < 40);
+    eventually(|| daemon.process.descriptors() <= at_rest);
     let said = daemon.stop();
     assert!(said.contains("Too many open files") && said.lines().count() <= 4, "{said}");
 }
