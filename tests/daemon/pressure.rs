@@ -40,7 +40,9 @@ fn out_of_descriptors_the_stalled_make_room_and_it_is_said_once() {
     drop(stalled);
     eventually(|| daemon.process.descriptors() <= at_rest);
     let said = daemon.stop();
-    assert!(said.contains("Too many open files") && said.lines().count() <= 4, "{said}");
+    let [accepts, reads, all] =
+        ["cannot accept", "answering 503", "Too many open files"].map(|text| said.matches(text).count());
+    assert!(accepts <= 1 && reads <= 1 && all == accepts + reads && all > 0, "{said}");
 }
 
 #[test]
