@@ -1,8 +1,10 @@
 use std::ffi::OsStr;
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
 use serde_json::Value;
 
+use crate::support::eventually;
 use crate::{Daemon, Home, set_time};
 
 fn json(daemon: &Daemon, target: &str) -> Value {
@@ -88,11 +90,10 @@ fn a_hundred_thousand_entries_come_in_pages_without_a_stall() {
     for number in 0..100_000 {
         match number % 50_000 {
             0 => _ = home.put(number.to_string(), ""),
-            step => std::fs::hard_link(
-                home.path(format!("www/{}", number - step)),
-                home.path(format!("www/{number}")),
-            )
-            .unwrap(),
+            step => {
+                fs::hard_link(home.path(format!("www/{}", number - step)), home.path(format!("www/{number}")))
+                    .unwrap()
+            }
         }
     }
     let daemon = home.serve("list = true");
@@ -126,4 +127,46 @@ fn a_listing_that_a_crowd_shares_has_what_was_there_when_each_asked() {
             });
         }
     });
+}
+
+#[test]
+fn a_listing_that_is_kept_shows_every_kind_of_change_at_once() {
+    let home = Home::new();
+    let www = |name: &str| home.path("www").join(name);
+    for name in ["d/file", "d/gone", "d/moved", "d/sub/inner", "d/sub/other", "far/inner", "target"] {
+        home.put(name, "1");
+    }
+    home.link("www/d/link", "../target");
+    home.link("www/d/far", "../far");
+    home.link("www/d/dangling", "../later");
+    let daemon = home.serve("list = true");
+    let mut wire = daemon.wire();
+    let changes: [&dyn Fn(); 13] = [
+        &|| _ = home.put("d/new", ""),
+        &|| _ = home.put("d/file", "22"),
+        &|| set_time(&www("d/file"), 5),
+        &|| fs::remove_file(www("d/gone")).unwrap(),
+        &|| fs::rename(www("d/moved"), home.path("moved")).unwrap(),
+        &|| _ = (fs::hard_link(www("d/file"), home.path("alias")), home.write("alias", "333")),
+        &|| _ = home.put("d/sub/new", ""),
+        &|| fs::rename(www("d/sub/inner"), home.path("inner")).unwrap(),
+        &|| _ = home.put("target", "22"),
+        &|| _ = home.put("far/new", ""),
+        &|| _ = home.put("later", ""),
+        &|| home.link("www/d/link", "../later"),
+        &|| _ = (fs::rename(www("d"), www("old")), home.put("d/only", "")),
+    ];
+    for (number, change) in changes.into_iter().enumerate() {
+        ["d/sub", "far"].into_iter().for_each(|directory| set_time(&www(directory), 1));
+        let mut list = || wire.get("/d/", &[]).ok();
+        eventually(|| {
+            let loads = home.status()["cache_loads"].clone();
+            list();
+            home.status()["cache_loads"] == loads
+        });
+        let before = list();
+        change();
+        assert_ne!(list(), before, "change {number}");
+    }
+    assert!(wire.get("/d/?format=json", &[]).ok().starts_with('{'));
 }

@@ -174,7 +174,9 @@ fn measure(
         let (mut load, over) = (job.open()?, AtomicBool::new(false));
         std::thread::scope(|scope| {
             let disturbance = scope.spawn(|| match scenario.site {
-                Site::Changing => setting.tree.keep_changing(&setting.cores.load, &over).map_err(Fault::from),
+                Site::Changing | Site::Listing { changing: true } => {
+                    setting.tree.keep_changing(&setting.cores.load, &over).map_err(Fault::from)
+                }
                 Site::SlowDisk => Job::new(server.port, &scenarios::slow_readers(), protocol, setting)?
                     .open()?
                     .run(time, 1)

@@ -68,7 +68,11 @@ fn ringloop(launch: &Launch<'_>) -> Option<Command> {
         Site::Proxy => format!("proxy = 'http://127.0.0.1:{upstream}'"),
         Site::Store => format!("store = '{work}/store'\nwrite = 'anyone'\nsync = false"),
         Site::Password => format!("dir = '{root}'\nauth.htpasswd = '{home}/users'"),
-        _ => format!("dir = '{root}'\nspa = {}\nlist = {}", *site == Site::Spa, *site == Site::Listing),
+        _ => format!(
+            "dir = '{root}'\nspa = {}\nlist = {}",
+            *site == Site::Spa,
+            matches!(site, Site::Listing { .. })
+        ),
     };
     let config = launch.write(&[
         format!("workers = {workers}\n"),
@@ -89,7 +93,7 @@ fn serve(launch: &Launch<'_>) -> Option<Command> {
         _ if launch.tls => return None,
         Site::Logged => None,
         Site::Spa => Some("--spa".into()),
-        Site::Listing => Some("--list".into()),
+        Site::Listing { .. } => Some("--list".into()),
         Site::Proxy => Some(format!("--proxy=/=http://127.0.0.1:{}", launch.upstream)),
         _ => return None,
     };
@@ -118,7 +122,7 @@ fn nginx(launch: &Launch<'_>, tuning: &str) -> Option<Command> {
     let Launch { site, port, root, work, home, upstream, workers, .. } = launch;
     let action = match site {
         Site::Spa => "try_files $uri /index.html;".into(),
-        Site::Listing => "autoindex on;".into(),
+        Site::Listing { .. } => "autoindex on;".into(),
         Site::Password => format!("auth_basic r; auth_basic_user_file {home}/users;"),
         Site::Store => format!("root {work}/store; dav_methods PUT; create_full_put_path on; client_max_body_size 0; client_body_buffer_size 256k;"),
         Site::SlowDisk => "aio threads;".into(),
@@ -161,7 +165,7 @@ fn h2o(launch: &Launch<'_>) -> Option<Command> {
         Site::Password | Site::Store => return None,
         Site::Proxy => format!("proxy.reverse.url: 'http://127.0.0.1:{upstream}/', proxy.websocket: ON"),
         Site::Spa => format!("file.dir: {root}, file.file: {root}/index.html"),
-        Site::Listing => format!("file.dir: {root}, file.dirlisting: ON"),
+        Site::Listing { .. } => format!("file.dir: {root}, file.dirlisting: ON"),
         _ => format!("file.dir: {root}"),
     };
     let tls = when(
@@ -198,7 +202,7 @@ fn lighttpd(launch: &Launch<'_>) -> Option<Command> {
             format!("server.modules += (\"mod_accesslog\")\naccesslog.filename = \"{work}/log\"\n")
         }
         Site::Spa => "server.error-handler-404 = \"/index.html\"\n".into(),
-        Site::Listing => "dir-listing.activate = \"enable\"\nserver.max-connections = 4096\n".into(),
+        Site::Listing { .. } => "dir-listing.activate = \"enable\"\nserver.max-connections = 4096\n".into(),
         Site::SmallCache => "server.stat-cache-engine = \"disable\"\n".into(),
         Site::Changing => "server.stat-cache-engine = \"inotify\"\n".into(),
         Site::Password => format!(

@@ -14,7 +14,9 @@ pub enum Site {
     Files,
     Logged,
     Spa,
-    Listing,
+    Listing {
+        changing: bool,
+    },
     Password,
     ManySites,
     ManyRoutes,
@@ -150,10 +152,7 @@ pub fn all(tree: &Tree) -> Vec<Scenario> {
         headers: header("range", "bytes=500000-565535"),
         ..scenario(name, Site::Files, [range(size)])
     };
-    let listings = |name, count| Scenario {
-        connections: 16,
-        ..scenario(name, Site::Listing, (0..count).map(|number| ask(format!("/listed/{number}/"), &[200])))
-    };
+    let listings = (0..tree::LISTINGS).map(|number| ask(format!("/listed/{number}/"), &[200]));
     let one = file("/1024.bin".into());
     vec![
         sized("1k", 1 << 10),
@@ -182,8 +181,12 @@ pub fn all(tree: &Tree) -> Vec<Scenario> {
         }),
         ranged("range", 1 << 20),
         ranged("range-large", 64 << 20),
-        plain(listings("listing", tree::LISTINGS)),
-        listings("listing-crowd", 1),
+        Scenario { connections: 16, ..scenario("listing", Site::Listing { changing: false }, listings) },
+        // Nothing can be kept or shared.
+        plain(Scenario {
+            connections: 1,
+            ..scenario("listing-changing", Site::Listing { changing: true }, [ask("/changing/", &[200])])
+        }),
         Scenario {
             headers: header("accept", "text/html"),
             ..scenario(

@@ -22,6 +22,7 @@ pub(super) enum Role {
     /// The page of a single-page app, in place of a path that does not exist.
     Shell,
     ErrorPage(StatusCode),
+    Listing,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -38,6 +39,8 @@ pub(super) enum Found {
     Directory,
     /// A directory without an index, where those are listed.
     Unindexed,
+    /// One page of it.
+    Listing(bytes::Bytes),
     Missing,
     Forbidden,
 }
@@ -94,6 +97,10 @@ impl Digest {
 impl Found {
     pub fn form(&self) -> Option<&Form> {
         if let Self::File(form) = self { Some(form) } else { None }
+    }
+
+    pub fn listing(&self) -> Option<&bytes::Bytes> {
+        if let Self::Listing(page) = self { Some(page) } else { None }
     }
 }
 

@@ -127,7 +127,7 @@ impl Maker<'_, '_> {
         let (root, role, mut headers) = (&self.order.root, self.order.key.variant.role, Headers::new());
         let cache_control = match role {
             Role::Asked if root.immutable.is_match(&target.name) => "max-age=31536000, immutable",
-            Role::Asked => &root.options.cache_control,
+            Role::Asked | Role::Listing => &root.options.cache_control,
             Role::Shell => "no-cache",
             Role::ErrorPage(_) => "no-store",
         };

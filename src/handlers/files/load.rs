@@ -107,7 +107,7 @@ impl Order {
             probe(&locator.base().ok()?.path)
         };
         let is_missing = || probe(&self.root.path).or_else(behind_links) == Some(true);
-        !has_other_places && self.cache.is_first_miss(self.key.hash, is_missing)
+        !has_other_places && self.cache.is_first_sighting(self.key.hash, is_missing)
     }
 
     fn report_missing(&self) {

@@ -61,7 +61,7 @@ struct Inner {
     index: Rc<Index>,
     lanes: Rc<Lanes>,
     latecomers: Latecomers<Key, SavedRequest>,
-    listers: Latecomers<listing::Wanted, ()>,
+    listers: Latecomers<Key, ()>,
 }
 
 type Waiting = (SavedRequest, Response);

@@ -15,7 +15,7 @@ use crate::handlers::files::entry::{Digest, Variant};
 use crate::reactor::{Lane, Loop};
 
 /// Writes through `mmap` and new mounts raise no event, so entries in use are also checked this often.
-const RECHECK_PERIOD: Duration = Duration::from_secs(8);
+pub const RECHECK_PERIOD: Duration = Duration::from_secs(8);
 const RECHECK_GATHERING: Duration = Duration::from_millis(20);
 
 pub struct Index {

@@ -12,13 +12,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Instant;
 
-pub(super) use index::{Index, Local};
+pub(super) use index::{Index, Local, RECHECK_PERIOD};
 pub(super) use store::{Blob, Store};
 
 use super::disk::{Basis, MountTable, Mounts, Watcher};
 use super::entry::{Found, Key, Variant};
 
-const MISS_SLOTS: usize = 1 << 16;
+const SIGHTING_SLOTS: usize = 1 << 16;
 
 /// The memory that all the loops of a process serve hot files from. Clones are the same cache.
 #[derive(Clone)]
@@ -32,8 +32,8 @@ pub(super) struct Shared {
     mount_table: MountTable,
     first_mounts: Arc<Mounts>,
     hasher: foldhash::quality::RandomState,
-    /// Hashes of names that were asked for, and missing.
-    misses: Box<[AtomicU32]>,
+    /// Hashes of what is kept only when it comes up again: missing names, and listings.
+    sightings: Box<[AtomicU32]>,
     warned: Mutex<foldhash::HashSet<u64>>,
 }
 
@@ -69,7 +69,7 @@ impl Cache {
             first_mounts: mount_table.current(|| ()),
             mount_table,
             hasher: Default::default(),
-            misses: (0..MISS_SLOTS).map(|_| AtomicU32::new(0)).collect(),
+            sightings: (0..SIGHTING_SLOTS).map(|_| AtomicU32::new(0)).collect(),
             warned: Mutex::default(),
         })))
     }
@@ -107,12 +107,12 @@ impl Shared {
         }
     }
 
-    /// Whether a name is missing, and has not been found so lately.
-    pub fn is_first_miss(&self, hash: u64, is_missing: impl FnOnce() -> bool) -> bool {
-        let (slot, mark) = (&self.misses[hash as usize % MISS_SLOTS], (hash >> 32) as u32);
+    /// Whether what `hash` stands for is so, and has not been found so lately.
+    pub fn is_first_sighting(&self, hash: u64, is_so: impl FnOnce() -> bool) -> bool {
+        let (slot, mark) = (&self.sightings[hash as usize % SIGHTING_SLOTS], (hash >> 32) as u32);
         let earlier = slot.load(Relaxed);
-        let is_first = earlier != mark && is_missing();
-        // By chance, or two names that share a slot could keep each other out for ever.
+        let is_first = earlier != mark && is_so();
+        // By chance, or two that share a slot could keep each other out for ever.
         if is_first && (earlier == 0 || fastrand::bool()) {
             slot.store(mark, Relaxed);
         }

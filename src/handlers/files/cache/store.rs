@@ -172,7 +172,11 @@ impl Store {
         watches: Option<Watches>,
     ) -> Arc<Entry> {
         let mut locked = self.lock();
-        let overhead = ENTRY_BYTES + 2 * entry.key.path.len() + INDEX_BYTES * locked.inner.subscribers.len();
+        let page_bytes = entry.found.listing().map_or(0, |page| page.len());
+        let overhead = ENTRY_BYTES
+            + 2 * entry.key.path.len()
+            + page_bytes
+            + INDEX_BYTES * locked.inner.subscribers.len();
         let (uses, origin) = (entry.uses.load(Relaxed), entry.found.form().map(|form| &form.origin));
         // The blob is claimed first, so that it survives the entry that this one replaces.
         let id = origin.and_then(blob_id);

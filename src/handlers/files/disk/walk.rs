@@ -1,7 +1,7 @@
 //! Resolves a path one name at a time, as the kernel would. That tells where it really ends, lets each
 //! step be watched, and stops short of a mount that the job has no thread for.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -75,6 +75,20 @@ impl<'a> Walk<'a> {
     /// From here on nothing is watched, and the result is good for one request.
     pub fn stop_watching(&mut self) {
         self.trail.complete = false;
+    }
+
+    /// Watches what a listing shows of `name` in `directory`: its size and its time.
+    pub fn watch_entry(&mut self, directory: &Path, name: &OsStr, kind: Kind) {
+        if self.trail.complete {
+            let place = Place { path: directory.join(name), kind };
+            self.watch_details(&place);
+        }
+    }
+
+    /// A directory's time changes with the names in it.
+    pub fn watch_details(&mut self, Place { path, kind }: &Place) {
+        self.trail.complete &=
+            self.trail.file(path) && (*kind != Kind::Directory || self.trail.names_in(path));
     }
 
     pub fn finish(self) -> Option<(Basis, Watches)> {

@@ -37,6 +37,9 @@ const IDENTITY: Flags = Flags::IN_ATTRIB.union(Flags::IN_MOVE_SELF).union(Flags:
 const CONTENT: Flags = Flags::IN_MODIFY.union(Flags::IN_CLOSE_WRITE);
 const NAMES: Flags = Flags::IN_CREATE.union(Flags::IN_MOVED_TO).union(Flags::IN_DELETE);
 
+/// Every event about a name in a directory also counts for this one, which no file can have.
+const ANY_NAME: &str = "/";
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Slot(u32);
 
@@ -111,9 +114,10 @@ impl Watcher {
         self.readers.fetch_add(1, SeqCst);
         let events = inotify.read_events();
         if let Ok(events) = &events {
-            self.mark(events.iter().map(|event| match event.mask.contains(Flags::IN_Q_OVERFLOW) {
-                true => EVERYTHING,
-                false => Slot::of(event.wd, event.name.as_deref()),
+            self.mark(events.iter().flat_map(|event| match &event.name {
+                _ if event.mask.contains(Flags::IN_Q_OVERFLOW) => [EVERYTHING; 2],
+                Some(name) => [name, OsStr::new(ANY_NAME)].map(|name| Slot::of(event.wd, Some(name))),
+                None => [Slot::of(event.wd, None); 2],
             }));
         }
         self.readers.fetch_sub(1, SeqCst);
@@ -131,6 +135,11 @@ impl Watcher {
 
     pub fn is_over_budget(&self) -> bool {
         self.over_budget.load(Relaxed)
+    }
+
+    /// Whether `count` more watches would still leave half of the budget. It blocks.
+    pub fn can_spare(&self, count: usize) -> bool {
+        self.users.lock().expect("nothing panics under it").len() + count <= self.budget / 2
     }
 
     pub fn forget_everything(&self) {
@@ -202,6 +211,11 @@ impl Trail {
         if let Some(parent) = path.parent() {
             self.complete &= self.add(parent, NAMES | Flags::IN_ONLYDIR, path.file_name()).is_ok();
         }
+    }
+
+    /// Watches for any name in the directory `path` to come or go.
+    pub fn names_in(&mut self, path: &Path) -> bool {
+        self.add(path, NAMES | Flags::IN_MOVED_FROM | Flags::IN_ONLYDIR, Some(ANY_NAME.as_ref())).is_ok()
     }
 
     /// `None` unless the trail is complete.

@@ -1,7 +1,7 @@
 //! Reads and sorts a directory, and cuts one page out of it. All but [`View`] blocks.
 
 use std::cmp::Ordering;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -17,10 +17,10 @@ use crate::handlers::files::locate::Locator;
 use crate::proto::decimal;
 use crate::proto::path::PLAIN;
 
-const PAGE_ENTRIES: usize = 2000;
+pub(super) const PAGE_ENTRIES: usize = 2000;
 const MAX_ENTRIES: usize = 1_000_000;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq)]
 enum Column {
     Name,
     Size,
@@ -34,7 +34,7 @@ const COLUMNS: [(Column, &str, &str); 3] = [
 ];
 
 /// What the query and the `Accept` header ask for.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy)]
 pub(super) struct View {
     column: Column,
     descending: bool,
@@ -67,7 +67,7 @@ impl View {
         view
     }
 
-    fn link(&self) -> String {
+    pub fn link(&self) -> String {
         let (order, format) =
             (if self.descending { "desc" } else { "asc" }, if self.json { "&format=json" } else { "" });
         format!("?sort={}&order={order}&page={}{format}", COLUMNS[self.column as usize].1, self.page)
@@ -103,7 +103,7 @@ struct Heading {
 #[template(path = "listing.html")]
 pub(super) struct Page {
     path: String,
-    total: usize,
+    pub total: usize,
     previous: Option<String>,
     next: Option<String>,
     entries: Vec<Row>,
@@ -114,7 +114,7 @@ pub(super) struct Page {
 }
 
 pub(super) fn read(
-    mut locator: Locator<'_>,
+    locator: &mut Locator<'_>,
     mounts: &Mounts,
     name: &Path,
     view: &View,
@@ -123,20 +123,20 @@ pub(super) fn read(
     Lister { base: locator.base()?, locator, mounts, name }.page(view, title)
 }
 
-struct Lister<'a> {
-    locator: Locator<'a>,
+struct Lister<'a, 'b> {
+    locator: &'a mut Locator<'b>,
     mounts: &'a Mounts,
     base: Place,
     name: &'a Path,
 }
 
-impl Lister<'_> {
+impl Lister<'_, '_> {
     fn page(mut self, view: &View, title: &str) -> Result<Page, Stop> {
-        let directory = self.locator.directory(&self.base, self.name)?.ok_or(io::ErrorKind::NotFound)?.path;
-        let pinned = Pinned::new(&directory)?;
-        let mut items = self.read(&pinned.path)?;
+        let directory = self.locator.directory(&self.base, self.name)?.ok_or(io::ErrorKind::NotFound)?;
+        self.locator.walk.watch_details(&directory);
         // A mount is not asked about, since it may hang.
-        let mount_points = self.mounts.names_in(&directory);
+        let (pinned, mount_points) = (Pinned::new(&directory.path)?, self.mounts.names_in(&directory.path));
+        let mut items = self.read(&pinned.path, &mount_points)?;
         let stamp = |name: &OsString| (!mount_points.contains(&&**name)).then(|| pinned.stamp(name).ok())?;
         let details = |item: &Item| {
             item.details.or_else(|| stamp(&item.name).map(|stamp| (stamp.size, stamp.modified)))
@@ -166,7 +166,7 @@ impl Lister<'_> {
 
     /// The names that a request would be answered for.
     #[expect(clippy::disallowed_methods, reason = "runs off the loop")]
-    fn read(&mut self, directory: &Path) -> Result<Vec<Item>, Stop> {
+    fn read(&mut self, directory: &Path, mount_points: &[&OsStr]) -> Result<Vec<Item>, Stop> {
         let mut items = Vec::new();
         for entry in std::fs::read_dir(directory)? {
             let entry = entry?;
@@ -175,11 +175,21 @@ impl Lister<'_> {
                 continue;
             } else if kind.is_symlink() {
                 match self.locator.inside(&self.base, &self.name.join(&name)) {
-                    Ok(Some(place)) => place.kind == Kind::Directory,
+                    Ok(Some(place)) => {
+                        self.locator.walk.watch_details(&place);
+                        place.kind == Kind::Directory
+                    }
                     Ok(None) | Err(Stop::Failed(_)) => continue,
                     Err(enter) => return Err(enter),
                 }
             } else if kind.is_dir() || kind.is_file() {
+                if !mount_points.contains(&&*name) {
+                    self.locator.walk.watch_entry(
+                        directory,
+                        &name,
+                        if kind.is_dir() { Kind::Directory } else { Kind::File },
+                    );
+                }
                 kind.is_dir()
             } else {
                 continue;
