@@ -3,25 +3,24 @@
 use std::io::{Cursor, Write};
 use std::net::IpAddr;
 
+use foldhash::HashSet;
+
 use crate::http::{Headers, Method, Request, Version};
 use crate::proto::headers::{is_forwarding, is_transports};
 use crate::proto::{decimal, list};
 
-/// More than this in `Connection` are not looked at, so that the work stays linear.
-const MAX_OPTIONS: usize = 32;
-
-/// The names that a message's `Connection` fields make hop-by-hop.
-fn options<'a>(values: impl Iterator<Item = &'a [u8]>) -> Vec<&'a [u8]> {
+/// The names that a message's `Connection` fields make hop-by-hop, in lower case.
+fn options<'a>(values: impl Iterator<Item = &'a [u8]>) -> HashSet<Vec<u8>> {
     let is_usual =
         |option: &[u8]| option.eq_ignore_ascii_case(b"keep-alive") || option.eq_ignore_ascii_case(b"close");
-    values.flat_map(list).filter(|option| !is_usual(option)).take(MAX_OPTIONS).collect()
+    values.flat_map(list).filter(|option| !is_usual(option)).map(<[u8]>::to_ascii_lowercase).collect()
 }
 
-fn is_hop_by_hop(name: &str, options: &[&[u8]]) -> bool {
+fn is_hop_by_hop(name: &str, options: &HashSet<Vec<u8>>) -> bool {
     is_transports(name)
         // A field named `Proxy` becomes `HTTP_PROXY` for a CGI program.
         || ["proxy-authorization", "proxy-authenticate", "proxy"].iter().any(|own| name.eq_ignore_ascii_case(own))
-        || options.iter().any(|option| option.eq_ignore_ascii_case(name.as_bytes()))
+        || (!options.is_empty() && options.contains(&name.as_bytes().to_ascii_lowercase()))
 }
 
 /// HTTP/2 through a tunnel would pass by all routes and passwords.

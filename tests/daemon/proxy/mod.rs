@@ -139,7 +139,9 @@ fn only_a_trusted_peer_is_believed_and_hop_by_hop_fields_stop() {
         "Forwarded: for=192.0.2.1",
         "X-Forwarded-Proto: https",
     ];
+    let many = format!("Connection: {}", String::from_iter((0..100).map(|number| format!("o{number},"))));
     let hops = [
+        &many,
         "Connection: Secret, X-Forwarded-Host",
         "Secret: 1",
         "Keep-Alive: 5",
