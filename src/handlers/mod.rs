@@ -28,13 +28,20 @@ pub fn with_clean_path(
 
 /// Answers for a failure of the server's own. A shortage is logged here, and any other by the caller.
 fn fail(lp: &mut Loop, response: Response, error: &io::Error) {
-    static SHORTAGE: Notice = Notice::new();
+    static DESCRIPTORS: Notice = Notice::new();
+    static MEMORY: Notice = Notice::new();
+    static QUEUES: Notice = Notice::new();
     match error.kind() {
         _ if is_shortage(error) => {
-            if matches!(crate::os_error(error), Some(libc::EMFILE | libc::ENFILE)) {
-                response.report_shortage(lp);
-            }
-            if SHORTAGE.is_due() {
+            let notice = match crate::os_error(error) {
+                Some(libc::EMFILE | libc::ENFILE) => {
+                    response.report_shortage(lp);
+                    &DESCRIPTORS
+                }
+                Some(_) => &MEMORY,
+                None => &QUEUES,
+            };
+            if notice.is_due() {
                 tracing::warn!("answering 503 while this lasts: {error}");
             }
             response.header("Retry-After", "1").send_status(lp, StatusCode::SERVICE_UNAVAILABLE);

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use base64::Engine;
 
 use super::latecomers::Latecomers;
-use crate::error::is_shortage;
+use crate::error::{context, is_shortage};
 use crate::http::{Headers, Request, Response, SavedRequest, StatusCode};
 use crate::reactor::{Lane, Loop};
 
@@ -121,6 +121,7 @@ impl Auth {
                 (self.clone(), realm.clone(), realm.clone(), credentials.to_owned());
             let check = move || check(&asked, &credentials, matched);
             lp.offload_in(lane, check, move |lp, verdict| {
+                let verdict = verdict.map_err(|error| context(error, "cannot check credentials"));
                 this.checked(lp, &realm, print, first, verdict.flatten())
             });
         }
