@@ -45,7 +45,7 @@ pub use reactor::{
 };
 #[cfg(feature = "faults")]
 pub use sys::faults;
-pub use sys::{Backend, tune_allocator};
+pub use sys::{Backend, trim_allocator, tune_allocator};
 
 /// Runs the examples in the guide.
 #[cfg(doctest)]

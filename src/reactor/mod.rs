@@ -31,7 +31,7 @@ pub use signal::Signal;
 pub use store::Key;
 pub use timers::TimerId;
 
-use crate::sys::{Backend, Driver, Slots};
+use crate::sys::{Backend, Driver, Outgoing, Slots};
 
 /// How many deferred callbacks may follow on from each other before I/O gets its turn.
 const DEFERRED_CHAIN: usize = 1024;
@@ -110,6 +110,11 @@ impl Loop {
     /// Calls `retry` in a later turn, when it is its turn for a receive buffer.
     pub(crate) fn await_buffers(&mut self, retry: impl FnOnce(&mut Loop) + 'static) {
         self.starved.push_back(Stored::new(|lp, ()| retry(lp)));
+    }
+
+    /// Frees the send buffers that it keeps for reuse, which are 16 MiB at most.
+    pub fn free_spare_buffers(&mut self) {
+        Outgoing::free_spares();
     }
 
     /// Counts what the loop holds.

@@ -11,3 +11,13 @@ pub fn tune_allocator() {
         unsafe { libc::mallopt(parameter, bytes) };
     }
 }
+
+/// Gives the memory that the process has freed back to the system, which glibc otherwise does only for the end of a
+/// heap. It blocks, and may hold up other threads that allocate, so call it off the loop and when all is quiet.
+pub fn trim_allocator() {
+    // SAFETY: it takes only a number, and locks what it changes.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

@@ -24,7 +24,7 @@ mod slots;
 mod thread;
 mod thunk;
 
-pub use allocator::tune_allocator;
+pub use allocator::{trim_allocator, tune_allocator};
 pub(crate) use call::AT_POSITION;
 pub(crate) use driver::{Driver, Event};
 pub(crate) use fd::Fd;

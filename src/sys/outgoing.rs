@@ -49,6 +49,10 @@ impl Outgoing {
         });
     }
 
+    pub fn free_spares() {
+        SPARE.set(Spare { queues: Vec::new(), bytes: 0 });
+    }
+
     /// Valid until the queue is next changed or dropped.
     pub(super) fn message(&mut self) -> *const libc::msghdr {
         let Described { queue, pieces, header } = &mut *self.0;

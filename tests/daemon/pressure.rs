@@ -199,3 +199,16 @@ fn a_huge_download_to_a_slow_client_takes_little_memory() {
         }
     });
 }
+
+#[test]
+fn the_memory_of_a_crowd_is_given_back_after_it() {
+    let home = Home::new();
+    let daemon = home.serve("");
+    let memory_kib = || daemon.process.memory_kib("RssAnon");
+    let (before, mut crowd) = (memory_kib(), Vec::from_iter((0..400).map(|_| daemon.wire())));
+    crowd.iter_mut().for_each(|wire| _ = wire.send(format!("GET / HTTP/1.1\r\nX: {}", "x".repeat(60_000))));
+    eventually(|| memory_kib() > before + (20 << 10));
+    crowd.iter_mut().for_each(|wire| assert_eq!(wire.send("\r\nHost: a\r\n\r\n").reply().status, 404));
+    drop(crowd);
+    eventually(|| memory_kib() < before + (10 << 10));
+}

@@ -149,7 +149,7 @@ fn churn(home: &Home, daemon: &Daemon, time: Duration, config: &(impl Fn(u64) ->
 }
 
 #[test]
-#[ignore = "takes half a minute"]
+#[ignore = "takes 45 seconds"]
 fn every_body_is_right_and_nothing_piles_up() {
     let time =
         Duration::from_secs(std::env::var("SOAK_SECONDS").map_or(20, |seconds| seconds.parse().unwrap()));
@@ -159,17 +159,19 @@ fn every_body_is_right_and_nothing_piles_up() {
     home.write("tokens", "token");
     let config = |version| config(&upstream, tunnel, version);
     let daemon = home.start(&config(0));
-    let descriptors = daemon.process.descriptors();
+    let (descriptors, memory_kib) = (daemon.process.descriptors(), || daemon.process.memory_kib("RssAnon"));
+    let first_kib = memory_kib();
     // The first part fills the cache and the pools.
-    let [(_, warm_kib), (visits, last_kib)] = [time / 4, time * 3 / 4].map(|time| {
-        let visits = churn(&home, &daemon, time, &config);
+    let [warm_kib, last_kib] = [time / 4, time * 3 / 4].map(|time| {
+        let (visits, busy_kib) = (churn(&home, &daemon, time, &config), memory_kib());
+        // By then idle threads have ended, and freed memory has been given back.
+        std::thread::sleep(Duration::from_secs(12));
         eventually(|| daemon.process.descriptors() <= descriptors);
-        (visits, daemon.process.memory_kib("RssAnon"))
+        println!("{visits} visits: {busy_kib} KiB at their end, and {} KiB at rest", memory_kib());
+        memory_kib()
     });
-    println!(
-        "{descriptors} descriptors before and after; {warm_kib} KiB when warm, and {last_kib} KiB after {visits} more visits"
-    );
-    assert!(last_kib < warm_kib * 5 / 4 + (16 << 10));
+    println!("at the start: {descriptors} descriptors and {first_kib} KiB");
+    assert!(last_kib < warm_kib + (12 << 10));
     let said = daemon.stop();
     assert!(
         !said.contains("ERROR"),

@@ -18,6 +18,8 @@ use crate::metrics::{Sample, Traffic};
 use crate::plan::Plan;
 use crate::router::{Handlers, Router};
 
+const QUIET_TIME: Duration = Duration::from_secs(5);
+
 pub struct Worker {
     server: Server,
     handlers: Handlers,
@@ -97,6 +99,14 @@ impl Worker {
             backend: lp.backend(),
             refusal: lp.refusal().map(ToString::to_string),
         }
+    }
+
+    /// Lets go of spare memory whenever it has had no connection for a while, and then calls `report`.
+    pub fn shrink_when_quiet(&self, report: impl Fn() + 'static) {
+        self.server.on_quiet(QUIET_TIME, move |lp| {
+            lp.free_spare_buffers();
+            report();
+        });
     }
 
     pub fn flush_log(&self) {

@@ -73,6 +73,7 @@ pub fn create_server(handler: impl Handler) -> Server {
         sweeper: Cell::new(None),
         closing: Cell::new(false),
         on_closed: RefCell::default(),
+        on_quiet: RefCell::new(None),
         trusted: RefCell::default(),
         client_limits: RefCell::new(None),
         observer: RefCell::new(None),
@@ -101,6 +102,7 @@ struct Shared {
     /// A connection without a request ends.
     closing: Cell<bool>,
     on_closed: RefCell<Vec<Stored<()>>>,
+    on_quiet: RefCell<Option<Lull>>,
     trusted: RefCell<Trusted>,
     client_limits: RefCell<Option<ClientLimits>>,
     observer: RefCell<Option<Observer>>,
@@ -110,6 +112,12 @@ struct Shared {
 }
 
 type Observer = Box<dyn FnMut(&mut Loop, &Record<'_>)>;
+
+struct Lull {
+    length: Duration,
+    listener: Rc<dyn Fn(&mut Loop)>,
+    timer: Option<TimerId>,
+}
 
 impl Server {
     /// Listens on `address`, an IP address and a port, and returns it with the port that 0 became.
@@ -167,6 +175,11 @@ impl Server {
     /// called inside [`Response::send`]. It replaces any earlier one.
     pub fn on_exchange(&self, observer: impl FnMut(&mut Loop, &Record<'_>) + 'static) {
         self.0.observer.replace(Some(Box::new(observer)));
+    }
+
+    /// Calls `listener` whenever the last connection has been closed for `length`. It replaces any earlier one.
+    pub fn on_quiet(&self, length: Duration, listener: impl Fn(&mut Loop) + 'static) {
+        self.0.on_quiet.replace(Some(Lull { length, listener: Rc::new(listener), timer: None }));
     }
 
     /// How many requests the handler has been called with.
@@ -282,9 +295,21 @@ impl Shared {
         }
     }
 
-    fn leave(&self, lp: &mut Loop, place: Place) {
+    fn leave(self: &Rc<Self>, lp: &mut Loop, place: Place) {
         self.roster.borrow_mut().remove(place);
         self.check_empty(lp);
+        if self.roster.borrow().is_empty()
+            && let Some(lull) = &mut *self.on_quiet.borrow_mut()
+        {
+            let (this, listener) = (Rc::clone(self), Rc::clone(&lull.listener));
+            let timer = lp.set_timeout(lull.length, move |lp| {
+                if this.roster.borrow().is_empty() {
+                    listener(lp);
+                }
+            });
+            lp.unref_timer(timer);
+            lull.timer.replace(timer).map(|earlier| lp.clear_timer(earlier));
+        }
     }
 
     fn check_empty(&self, lp: &mut Loop) {

@@ -2,6 +2,7 @@
 //! the operator, so that none of this takes a worker's time.
 
 mod admin;
+mod memory;
 mod reload;
 mod sockets;
 mod stop;
@@ -140,6 +141,7 @@ impl Supervisor {
         // Nothing else need be pending: the workers do the serving.
         let alive = lp.remote();
         lp.insert(alive);
+        this.trim_when_quiet(lp);
         this.clone().apply(lp, setup, move |lp, applied| match applied {
             Ok(()) => this.announce(lp),
             Err(error) => this.exit(lp, Err(error)),
