@@ -80,6 +80,8 @@ mod tests {
             (b"PROXY TCP4 192.0.2.1 192.0.2.2 5000 80\r\n".to_vec(), Some("192.0.2.1:5000")),
             (b"PROXY TCP6 2001:db8::1 ::1 5000 80\r\n".to_vec(), Some("[2001:db8::1]:5000")),
             (b"PROXY UNKNOWN\r\n".to_vec(), None),
+            (format!("{:105}\r\n", "PROXY UNKNOWN").into(), None),
+            ([BINARY_START, &[0x20, 0, 0xff, 0xff], &[0; 0xffff]].concat(), None),
             (
                 [BINARY_START, &[0x21, 0x11, 0, 13, 192, 0, 2, 1, 192, 0, 2, 2, 1, 0, 0, 80, 9]].concat(),
                 Some("192.0.2.1:256"),
@@ -97,9 +99,12 @@ mod tests {
     #[test]
     fn anything_else_is_refused() {
         let short = [BINARY_START, &[0x21, 0x11, 0, 1, 0]].concat();
-        for input in
-            [&b"GET / HTTP/1.1"[..], b"PROXY TCP4 a b c d\r\n", &[TEXT_START, &[b'x'; 101]].concat(), &short]
-        {
+        for input in [
+            &b"GET / HTTP/1.1"[..],
+            b"PROXY TCP4 a b c d\r\n",
+            format!("{:106}\r\n", "PROXY UNKNOWN").as_bytes(),
+            &short,
+        ] {
             assert!(parse(input).is_err(), "{input:?}");
         }
     }

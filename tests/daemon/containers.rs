@@ -10,9 +10,12 @@ const PROFILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/seccomp.json"
 #[ignore = "needs python3-seccomp"]
 fn a_refused_ring_is_explained_everywhere_and_serving_goes_on() {
     // The second is as gVisor is.
-    for (refusal, fix) in
-        [("EPERM", "seccomp.json"), ("ENOSYS:openat2", "seccomp.json"), ("ENOMEM", "ulimit -l")]
-    {
+    for (refusal, fix) in [
+        ("EPERM", "seccomp.json"),
+        ("ENOSYS:openat2", "seccomp.json"),
+        ("ENOMEM", "ulimit -l"),
+        ("EINVAL", "Linux 6.1"),
+    ] {
         let (home, wrapper) = (Home::new(), [CONFINE, refusal]);
         home.put("a/b", "file");
         let daemon = home.start_under(&wrapper, SITE);

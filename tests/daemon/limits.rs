@@ -51,11 +51,6 @@ fn a_client_past_its_connections_gets_429_until_one_closes() {
     eventually(|| daemon.get("/").status == 404);
 }
 
-/// With its data capped at 1 GiB and its CPU at a minute, so that a runaway fails the test.
-fn capped(home: &Home, config: &str) -> Daemon {
-    home.start_under(&["sh", "-c", "ulimit -d 1048576 && ulimit -t 60 && exec \"$0\" \"$@\""], config)
-}
-
 /// `status` gets the limit, and then one more.
 #[track_caller]
 fn at_and_past(limit: usize, expected: [u16; 2], status: impl FnMut(usize) -> u16) {
@@ -67,7 +62,8 @@ fn a_request_is_taken_up_to_each_default_limit() {
     let home = Home::new();
     home.put("a", [0; 100]);
     std::fs::create_dir(home.path("store")).unwrap();
-    let daemon = capped(&home, &format!("{SITE}[site.route.\"/s\"]\nstore = \"store\"\n{}", store::OPEN));
+    let daemon =
+        home.start_capped(1, &format!("{SITE}[site.route.\"/s\"]\nstore = \"store\"\n{}", store::OPEN));
     let send = |text: String| daemon.wire().send(text).head().status;
     let get = |headers: &[&str]| send(request("GET", "/a", headers));
     at_and_past(16 << 10, [200, 414], |size| {
@@ -92,6 +88,9 @@ fn a_request_is_taken_up_to_each_default_limit() {
             &[],
         ))
     });
+    let put = |path: String| send(request("PUT", &format!("/s/{path}"), &[]));
+    at_and_past(255, [201, 414], |size| put("n".repeat(size)));
+    at_and_past(64, [201, 414], |count| put("n/".repeat(count - 1) + "x"));
     let skipped = |size| {
         daemon
             .wire()
@@ -109,7 +108,7 @@ fn a_request_is_taken_up_to_each_default_limit() {
 #[test]
 fn an_upstream_is_heard_up_to_each_limit() {
     let (home, upstream) = (Home::new(), Upstream::new());
-    let daemon = capped(&home, &format!("{SITE}{}", proxy::route(&upstream.url())));
+    let daemon = home.start_capped(1, &format!("{SITE}{}", proxy::route(&upstream.url())));
     let answer = |before: String, fields: String| {
         let mut client = daemon.wire();
         client.send(request("GET", "/api", &[]));
@@ -164,7 +163,7 @@ fn a_directory_is_listed_up_to_a_million_entries() {
             std::fs::hard_link(&first, home.path(format!("www/{group}-{number}"))).unwrap()
         });
     }
-    let daemon = capped(&home, &format!("{SITE}list = true"));
+    let daemon = home.start_capped(1, &format!("{SITE}list = true"));
     assert_eq!(daemon.get("/").status, 200);
     home.put("more", "");
     assert_eq!(daemon.get("/").status, 500);
@@ -176,7 +175,7 @@ fn credentials_and_earlier_releases_count_up_to_their_limits() {
     home.write("tokens", "token");
     home.link("current", home.write("0/0.js", "").parent().unwrap());
     let routes = "keep_previous = '1h'\n[site.route.'/s']\nstore = 'www'\nwrite.tokens_file = 'tokens'";
-    let daemon = capped(&home, &(SITE.replace("www", "current") + routes));
+    let daemon = home.start_capped(1, &(SITE.replace("www", "current") + routes));
     at_and_past(1024, [201, 401], |size| {
         store::put(&daemon, "a", &[&format!("Authorization: Bearer{}token", " ".repeat(size - 11))], "")
             .status
@@ -186,4 +185,98 @@ fn credentials_and_earlier_releases_count_up_to_their_limits() {
         daemon.get(&format!("/{release}.js")).ok();
     }
     at_and_past(16, [200, 404], |age| daemon.get(&format!("/{}.js", 17 - age)).status);
+}
+
+/// Puts a pipe in place of the file `tokens`. Whoever reads it waits until the result is dropped.
+pub fn hang_tokens(home: &Home) -> std::fs::File {
+    nix::unistd::mkfifo(&home.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let pipe = std::fs::File::options().read(true).write(true).open(home.path("pipe")).unwrap();
+    std::fs::rename(home.path("pipe"), home.path("tokens")).unwrap();
+    pipe
+}
+
+pub const GUARDED: &str = "[site.route.'/s']\nstore = 'www'\nwrite.tokens_file = 'tokens'\n";
+
+/// With the check of tokens hung, `fill` makes `limit - 1` requests wait. One more can, and the next cannot.
+fn tokens_wait_up_to<T>(limit: usize, tokens: [&str; 2], fill: impl FnOnce(&Daemon) -> T) {
+    let home = Home::new();
+    home.write("tokens", "right");
+    let (daemon, pipe) = (home.start_capped(1, &format!("{SITE}{GUARDED}")), hang_tokens(&home));
+    let _waiting = fill(&daemon);
+    let [mut last, mut extra] = [0, 1].map(|number| {
+        eventually(|| home.status()["requests"] == limit - 1 + number);
+        offer_token(&daemon, tokens[number])
+    });
+    assert_eq!(extra.head().status, 503);
+    std::fs::rename(home.write("next", "right"), home.path("tokens")).unwrap();
+    drop(pipe);
+    assert_eq!([last.head().status, offer_token(&daemon, "right").head().status], [401, 201]);
+    assert_eq!(daemon.stop().matches("answering 503").count(), 1);
+}
+
+pub fn offer_token(daemon: &Daemon, token: &str) -> Wire {
+    let mut wire = daemon.wire();
+    wire.send(request("PUT", "/s/a", &[&format!("Authorization: Bearer {token}")]));
+    wire
+}
+
+#[test]
+fn different_tokens_wait_for_their_check_up_to_a_limit() {
+    crate::support::allow_all_descriptors();
+    tokens_wait_up_to(1 + 256, ["a", "b"], |daemon| {
+        Vec::from_iter((0..256).map(|number| offer_token(daemon, &number.to_string())))
+    });
+}
+
+#[test]
+#[ignore = "takes ten seconds"]
+fn requests_wait_for_one_job_up_to_a_limit() {
+    // In HPACK, each field is a literal with the index of its name.
+    let fields = b"\x02\x03PUT\x86\x04\x04/s/a\x01\x01h\x0f\x08\x08Bearer a";
+    let open = |number: u32| {
+        [&[0, 0, fields.len() as u8, 1, 5][..], &(2 * number + 1).to_be_bytes(), fields].concat()
+    };
+    tokens_wait_up_to(1 + 65_535, ["a", "a"], |daemon| {
+        let connect = |number| {
+            let mut wire = daemon.wire();
+            wire.send(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0");
+            wire.send(Vec::from_iter((0..if number == 0 { 127 } else { 128 }).flat_map(open)));
+            wire
+        };
+        Vec::from_iter((0..512).map(connect))
+    });
+}
+
+#[test]
+#[ignore = "needs 2,100 descriptors"]
+fn idle_connections_to_an_upstream_are_kept_up_to_a_limit() {
+    crate::support::allow_all_descriptors();
+    let (home, upstream) = (Home::new(), Upstream::new());
+    let daemon = home.start_capped(1, &format!("{SITE}{}", proxy::route(&upstream.url())));
+    let open = |_| {
+        let mut client = daemon.wire();
+        client.send(request("GET", "/api", &[]));
+        (client, upstream.accept())
+    };
+    let mut pairs = Vec::from_iter((0..1025).map(open));
+    let busy = daemon.process.descriptors();
+    for (client, server) in &mut pairs {
+        proxy::head(server);
+        server.send("HTTP/1.1 204 \r\n\r\n");
+        assert_eq!(client.head().status, 204);
+    }
+    assert!(pairs[1024].1.ends_cleanly());
+    assert_eq!(daemon.process.descriptors(), busy - 1);
+}
+
+#[test]
+fn the_metrics_address_takes_connections_up_to_a_limit() {
+    let home = Home::new();
+    let daemon = home.start_capped(1, &format!("metrics = '127.0.0.1:0'\n{SITE}"));
+    let (at_rest, mut wires) = (daemon.process.descriptors(), Vec::new());
+    for count in 1..=65 {
+        wires.push(Wire::connect(daemon.metrics_address()));
+        wires[count - 1].get("/healthz", &[]).ok();
+        eventually(|| daemon.process.descriptors() == at_rest + count.min(64));
+    }
 }

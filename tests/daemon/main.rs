@@ -28,6 +28,7 @@ mod store;
 #[path = "../support/mod.rs"]
 mod support;
 mod systemd;
+mod timeouts;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -117,6 +118,13 @@ impl Home {
     fn start_under(&self, wrapper: &[&str], config: &str) -> Daemon {
         self.configure(config);
         Daemon::new(Running::start(self.prepare(wrapped(wrapper), "run")))
+    }
+
+    /// With its data capped at 1 GiB and its CPU at a minute, so that a runaway fails the test.
+    fn start_capped(&self, workers: usize, config: &str) -> Daemon {
+        self.write("ringloop.toml", format!("workers = {workers}\n{config}"));
+        let caps = wrapped(&["sh", "-c", "ulimit -d 1048576 && ulimit -t 60 && exec \"$0\" \"$@\""]);
+        Daemon::new(Running::start(self.prepare(caps, "run")))
     }
 
     fn status(&self) -> serde_json::Value {

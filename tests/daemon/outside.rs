@@ -116,20 +116,3 @@ fn the_units_are_valid_and_hardened() {
     )
     .unwrap();
 }
-
-#[test]
-#[ignore = "needs strace, to refuse the ring"]
-fn a_refused_ring_says_why_and_how_to_allow_it() {
-    for (errno, words) in [("EPERM", "Allow"), ("EINVAL", "Linux 6.1"), ("ENOMEM", "LimitMEMLOCK")] {
-        for action in [&["serve", "--listen", "127.0.0.1:0"][..], &["doctor"]] {
-            let inject = format!("--inject=io_uring_setup:error={errno}");
-            let said =
-                finish(Command::new("strace").args(["-f", "-o", "/dev/null", &inject, PROGRAM]).args(action))
-                    .unwrap_err();
-            assert!(
-                said.split_once("cannot set up io_uring").is_some_and(|(_, advice)| advice.contains(words)),
-                "{said}"
-            );
-        }
-    }
-}

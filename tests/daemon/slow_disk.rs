@@ -106,6 +106,14 @@ impl Filesystem for Disk {
         self.answer(Step::Read, move || reply.data(&bytes));
     }
 
+    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        self.answer(Step::Open, || reply.opened(FileHandle(0), FopenFlags::empty()));
+    }
+
+    fn readdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: u64, reply: fuser::ReplyDirectory) {
+        reply.ok();
+    }
+
     fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
         let refuses = self.0.lock().unwrap().refuses_flush;
         self.answer(
@@ -216,28 +224,39 @@ fn a_dozen_hung_mounts_leave_threads_for_a_healthy_one() {
     assert_eq!([daemon.get("/cold").ok(), daemon.get("/cold").ok()], ["cold"; 2]);
 }
 
-#[test]
-#[ignore = "needs root, for FUSE, and 17,000 descriptors"]
-fn past_the_queue_of_a_hung_mount_the_answer_is_503_until_it_is_back() {
+/// With the mount hung at `step`, `limit` requests wait and are answered in the end, and the next gets 503.
+fn queue_holds(limit: usize, step: Step, status: u16, ask: impl Fn(usize) -> String) {
     crate::support::allow_all_descriptors();
     let home = Home::new();
-    home.write("ringloop.toml", format!("workers = 1\n{SITE}"));
-    let daemon = crate::Daemon::new(crate::Running::start(home.command("run")));
+    let store = format!("[site.route.'/s']\nstore = 'www'\n{}", crate::store::OPEN);
+    let daemon = home.start_capped(1, &format!("{SITE}list = true\n{store}"));
     let mount = Mounted::at(&home);
-    daemon.get("/slow/2").ok();
-    mount.0.hang_at(Some(Step::Open));
-    let mut waiting = Vec::from_iter((0..32 + 16_384).map(|_| daemon.wire()));
-    for (number, wire) in waiting.iter_mut().enumerate() {
-        wire.send(request("HEAD", &format!("/slow/{}", number + 3), &[]));
-    }
-    eventually(|| home.status()["requests"] == 1 + waiting.len());
+    let send = |number| {
+        let mut wire = daemon.wire();
+        wire.send(ask(number));
+        wire
+    };
+    assert_eq!(send(2).head().status, status);
+    mount.0.hang_at(Some(step));
+    let mut waiting = Vec::from_iter((3..3 + limit).map(send));
+    eventually(|| home.status()["requests"] == 1 + limit);
     assert_eq!(
-        ["/slow/20000", "/slow/20001", "/none"].map(|target| daemon.get(target).status),
+        [send(20_000).head().status, send(20_001).head().status, daemon.get("/none").status],
         [503, 503, 404]
     );
     mount.0.hang_at(None);
-    assert!(waiting.iter_mut().all(|wire| wire.head().status == 200));
-    assert_eq!((daemon.get("/slow/20000").status, daemon.stop().matches("503").count()), (200, 1));
+    assert!(waiting.iter_mut().all(|wire| wire.head().status == status));
+    assert_eq!((send(20_000).head().status, daemon.stop().matches("answering 503").count()), (status, 1));
+}
+
+#[test]
+#[ignore = "needs root, for FUSE, and 17,000 descriptors"]
+fn past_a_queue_of_a_hung_mount_the_answer_is_503_until_it_is_back() {
+    queue_holds(32 + 16_384, Step::Open, 200, |number| request("HEAD", &format!("/slow/{number}"), &[]));
+    queue_holds(2 + 1024, Step::Open, 200, |number| request("HEAD", &format!("/slow/?page={number}"), &[]));
+    queue_holds(32 + 4096, Step::LookUp, 207, |number| {
+        request("PROPFIND", &format!("/s/slow/{number}"), &["Depth: 0"])
+    });
 }
 
 /// Closing a ring does not wait for its reads, so their buffers must outlive the loop.

@@ -15,6 +15,11 @@ fn handle(lp: &mut Loop, request: Request<'_>, response: Response) {
     match request.path() {
         "/port" => response.send_json(lp, &request.peer_address().unwrap().tcp().unwrap().port()),
         "/loop" => response.status(302).header("Location", "loop").send(lp, "again"),
+        "/bytes" => response.send(lp, vec![b'x'; request.query_string().unwrap().parse().unwrap()]),
+        "/countdown" => match request.query_string().unwrap().parse::<u8>().unwrap() {
+            0 => response.send(lp, ()),
+            left => response.status(302).header("Location", format!("/countdown?{}", left - 1)).send(lp, ()),
+        },
         "/redirect" => {
             let (status, to): (u16, String) = request.query::<Vec<(u16, String)>>().unwrap().remove(0);
             response.status(status).header("Location", to).send(lp, ());
@@ -187,5 +192,14 @@ fn a_request_can_be_cancelled_while_it_connects_or_waits() {
             }
         });
         assert!(is_cancelled(&result.unwrap_err()));
+    }
+}
+
+#[test]
+fn redirects_and_bodies_are_taken_up_to_their_limits() {
+    let server = Served::new(handle);
+    for (path, limit) in [("/countdown", 10), ("/bytes", 64 << 20)] {
+        let succeeds = |count| text(Client::new().get(server.url(&format!("{path}?{count}")))).is_ok();
+        assert_eq!([limit, limit + 1].map(succeeds), [true, false], "{path}");
     }
 }

@@ -50,9 +50,17 @@ fn an_error_names_its_path_and_keeps_its_number() {
 }
 
 #[test]
+#[ignore = "needs 2 GiB of memory"]
+fn a_file_of_two_gibibytes_is_read_whole() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len(2 << 30).unwrap();
+    assert_eq!(outcome(|lp, done| fs::read_file(lp, file.path(), done)).unwrap().len(), 2 << 30);
+}
+
+#[test]
 fn a_file_too_large_to_read_whole_is_refused_at_once() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    file.as_file().set_len(3 << 30).unwrap();
+    file.as_file().set_len((2 << 30) + 1).unwrap();
     assert_eq!(
         outcome(|lp, done| fs::read_file(lp, file.path(), done)).unwrap_err().kind(),
         io::ErrorKind::FileTooLarge

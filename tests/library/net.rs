@@ -204,3 +204,16 @@ fn a_loop_that_has_ended_gets_no_connections_and_one_can_pause_any_number_of_tim
     });
     assert_eq!(accepted.unwrap().len(), 2000);
 }
+
+#[test]
+#[ignore = "needs 6,000 descriptors"]
+fn a_listener_takes_loops_up_to_its_limit() {
+    crate::support::allow_all_descriptors();
+    let (listener, (joined, outcomes)) = (Listener::bind(any_port()).unwrap(), mpsc::channel());
+    let join = move |lp: &mut Loop, _| {
+        joined.send(listener.accept(lp, |_, _| ()).is_ok()).unwrap();
+        lp.stop();
+    };
+    ringloop::Builder::new().stall_threshold(None).per_core(NonZeroUsize::new(1025).unwrap(), join).unwrap();
+    assert_eq!(outcomes.iter().filter(|&joined| joined).count(), 1024);
+}
