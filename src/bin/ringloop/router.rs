@@ -79,7 +79,7 @@ impl Handlers {
         plan.ports.iter().map(router).collect()
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_clean_path(
         &self,
         lp: &mut Loop,
@@ -96,7 +96,7 @@ impl Handlers {
     }
 
     /// `path` is `None` if it has not been cleaned yet, or cannot be.
-    #[inline]
+    #[inline(always)]
     fn enter(
         &self,
         lp: &mut Loop,
@@ -117,7 +117,7 @@ impl Handlers {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(
         &self,
         lp: &mut Loop,
@@ -147,6 +147,7 @@ impl Handlers {
     }
 }
 
+#[inline(never)]
 fn send_redirect(
     lp: &mut Loop,
     redirect: &Redirect,

@@ -35,7 +35,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub use cache::Cache;
-use cache::{Index, Local};
+use cache::{Entry, Index, Local};
 use coding::Accepted;
 use directory::Root;
 pub use directory::{Directory, Options};
@@ -127,16 +127,20 @@ impl Files {
             Some(local) => self.answer(lp, &local, local.bytes.clone().map(Content::Memory), call),
             None => Some(call),
         };
-        if let Some(Call { root, request, response }) = unanswered {
-            let key = Key { hash, variant, path: path.into() };
-            if let Some(waiting) = self.0.latecomers.join(lp, &key, (request.save(), response)) {
-                self.look_up(lp, root, key, vec![waiting]);
-            }
+        if let Some(call) = unanswered {
+            self.await_look_up(lp, Key { hash, variant, path: path.into() }, call);
+        }
+    }
+
+    #[cold]
+    fn await_look_up(&self, lp: &mut Loop, key: Key, Call { root, request, response }: Call<'_>) {
+        if let Some(waiting) = self.0.latecomers.join(lp, &key, (request.save(), response)) {
+            self.look_up(lp, root, key, vec![waiting]);
         }
     }
 
     /// Gives the call back if it takes `content` and there is none.
-    #[inline]
+    #[inline(always)]
     fn answer<'a>(
         &self,
         lp: &mut Loop,
@@ -144,15 +148,27 @@ impl Files {
         content: Option<Content>,
         call: Call<'a>,
     ) -> Option<Call<'a>> {
-        let Key { variant, path, .. } = &local.entry.key;
-        match (&local.entry.found, variant.role) {
-            (Found::File(form), role) => {
-                if form.provisional && !local.ordered.replace(true) {
-                    self.order_compression(lp, call.root, local.entry.key.clone());
-                }
-                let response = reply::send(lp, (form, role), content, &call.request, call.response)?;
-                return Some(Call { response, ..call });
-            }
+        let Entry { key, found, .. } = &*local.entry;
+        let Found::File(form) = found else {
+            self.answer_without_file(lp, key, found, call);
+            return None;
+        };
+        if form.provisional && !local.ordered.replace(true) {
+            self.order_compression(lp, call.root, key);
+        }
+        let response = reply::send(lp, (form, key.variant.role), content, &call.request, call.response)?;
+        Some(Call { response, ..call })
+    }
+
+    #[inline(never)]
+    fn answer_without_file(
+        &self,
+        lp: &mut Loop,
+        Key { variant, path, .. }: &Key,
+        found: &Found,
+        call: Call<'_>,
+    ) {
+        match (found, variant.role) {
             (_, Role::ErrorPage(status)) => call.response.send_status(lp, status),
             (Found::Forbidden, _) => self.refuse(lp, StatusCode::FORBIDDEN, call),
             (Found::Directory, Role::Asked) => call.add_slash(lp),
@@ -165,7 +181,6 @@ impl Files {
             }
             _ => self.refuse(lp, StatusCode::NOT_FOUND, call),
         }
-        None
     }
 
     fn refuse(&self, lp: &mut Loop, status: StatusCode, call: Call<'_>) {
@@ -190,8 +205,9 @@ impl Files {
         });
     }
 
-    fn order_compression(&self, lp: &mut Loop, root: &Arc<Root>, key: Key) {
-        self.load(lp, root, key, Work::Compression, |_, _| ());
+    #[cold]
+    fn order_compression(&self, lp: &mut Loop, root: &Arc<Root>, key: &Key) {
+        self.load(lp, root, key.clone(), Work::Compression, |_, _| ());
     }
 
     fn load(
@@ -261,6 +277,7 @@ impl Files {
 
 impl Call<'_> {
     /// A relative redirect, which is right behind any prefix or proxy and cannot name another host.
+    #[cold]
     fn add_slash(self, lp: &mut Loop) {
         let name = self.request.path().rsplit('/').next().unwrap_or_default();
         let query = &self.request.target()[self.request.path().len()..];

@@ -38,7 +38,7 @@ impl Content {
 }
 
 /// Answers, or gives the response back if it takes `content` and there is none.
-#[inline]
+#[inline(always)]
 pub(super) fn send(
     lp: &mut Loop,
     (form, role): (&Form, Role),
@@ -74,6 +74,7 @@ fn content_range(range: &Range<u64>, form: &Form) -> String {
     format!("bytes {}-{}/{}", range.start, range.end - 1, form.length)
 }
 
+#[inline(never)]
 fn send_ranges(lp: &mut Loop, form: &Form, ranges: &[u8], content: Content, response: Response) {
     match range::select(ranges, form.length) {
         Selection::Unsatisfiable => response

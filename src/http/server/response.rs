@@ -60,7 +60,8 @@ pub struct Response {
     status: StatusCode,
     /// A header or the status was refused.
     spoiled: bool,
-    headers: Headers,
+    /// Boxed, since a response is moved often and a cached file adds none.
+    headers: Option<Box<Headers>>,
     common: Option<Rc<Headers>>,
 }
 
@@ -72,7 +73,7 @@ impl Response {
             id,
             status: StatusCode::OK,
             spoiled: false,
-            headers: Headers::new(),
+            headers: None,
             common: None,
         }
     }
@@ -89,7 +90,7 @@ impl Response {
 
     /// Adds a header. One that [`Headers::append`] refuses is logged and makes the response a 500.
     pub fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
-        if let Err(error) = self.headers.append(name, value) {
+        if let Err(error) = self.headers.get_or_insert_default().append(name, value) {
             self.spoil(error);
         }
         self
@@ -137,7 +138,7 @@ impl Response {
     /// Takes `headers` in place of those that were added.
     #[cfg(feature = "handlers")]
     pub(crate) fn with_headers(mut self, headers: Headers) -> Self {
-        self.headers = headers;
+        self.headers = Some(headers.into());
         self
     }
 
@@ -155,7 +156,7 @@ impl Response {
             self.spoil("the name of its protocol has a control character");
         }
         let input = self.exchange().filter(|_| !self.spoiled)?.open_tunnel(self.id)?;
-        self.headers.push("Upgrade", protocol);
+        self.headers.get_or_insert_default().push("Upgrade", protocol);
         self.status = StatusCode::SWITCHING_PROTOCOLS;
         self.send_prepared(lp, &NO_HEADERS, None, output.into());
         Some(input)
@@ -251,7 +252,8 @@ impl Response {
         if !self.spoiled
             && let Some(exchange) = self.exchange.take().and_then(|exchange| exchange.upgrade())
         {
-            let headers = [prepared, &self.headers, self.common.as_deref().unwrap_or(&NO_HEADERS)];
+            let headers = [Some(prepared), self.headers.as_deref(), self.common.as_deref()]
+                .map(|list| list.unwrap_or(&NO_HEADERS));
             exchange.respond(lp, self.id, &Head { status: self.status, headers, length }, body);
         }
     }

@@ -4,8 +4,8 @@ use http::Method;
 use httparse::Header;
 
 use super::hpack::Fields;
+use crate::proto::decimal;
 use crate::proto::h1::{self, Error};
-use crate::proto::{TOKEN, decimal, is_field_text};
 
 #[inline]
 fn pseudo_index(name: &[u8]) -> Option<usize> {
@@ -19,33 +19,26 @@ fn pseudo_index(name: &[u8]) -> Option<usize> {
 }
 
 #[inline]
-fn is_value(value: &[u8]) -> bool {
-    value.iter().fold(true, |all, &byte| all & is_field_text(byte)) && value.trim_ascii().len() == value.len()
-}
-
-#[inline]
 fn is_field((name, value): (&[u8], &[u8])) -> bool {
     let hop_by_hop = matches!(
         name,
         b"connection" | b"keep-alive" | b"proxy-connection" | b"transfer-encoding" | b"upgrade"
     );
-    let is_name =
-        !name.is_empty() && name.iter().all(|&byte| TOKEN.contains(byte) && !byte.is_ascii_uppercase());
-    is_name && is_value(value) && !hop_by_hop && (name != b"te" || value.eq_ignore_ascii_case(b"trailers"))
+    !name.starts_with(b":") && !hop_by_hop && (name != b"te" || value.eq_ignore_ascii_case(b"trailers"))
 }
 
 pub(super) fn are_trailers(fields: &Fields) -> bool {
-    fields.iter().all(is_field)
+    !fields.has_bad_text && fields.iter().all(is_field)
 }
 
 /// The request's `content-length`, if it has one. `None` if it is malformed.
 #[inline]
 pub(super) fn check(fields: &Fields) -> Option<Option<u64>> {
+    (!fields.has_bad_text).then_some(())?;
     let (mut pseudo, mut length, mut in_fields) = ([None; 4], None, false);
     for (name, value) in fields.iter() {
         if let Some(index) = pseudo_index(name) {
-            (!in_fields && !value.is_empty() && is_value(value) && pseudo[index].replace(value).is_none())
-                .then_some(())?;
+            (!in_fields && !value.is_empty() && pseudo[index].replace(value).is_none()).then_some(())?;
             continue;
         }
         in_fields = is_field((name, value)).then_some(true)?;

@@ -11,6 +11,7 @@ use std::ops::Range;
 use http::StatusCode;
 
 use super::{Code, Fatal};
+use crate::proto::{TOKEN, is_field_text};
 
 /// The size of the dynamic table that we allow, which is the protocol's default.
 const TABLE_BYTES: usize = 4096;
@@ -97,6 +98,8 @@ pub struct Fields {
     spans: Vec<(Range<usize>, Range<usize>)>,
     /// The list was over a limit, and is not all here.
     pub overflowed: bool,
+    /// Some name or value has a byte that it must not have.
+    pub has_bad_text: bool,
 }
 
 impl Fields {
@@ -121,9 +124,27 @@ impl Fields {
     }
 }
 
+struct Entry {
+    /// The name and the value in one.
+    text: Box<[u8]>,
+    name_length: u16,
+    /// So that a field which a client repeats is checked once.
+    is_sound: bool,
+}
+
+/// By RFC 9113, 8.2.1.
+#[inline]
+fn is_sound(name: &[u8], value: &[u8]) -> bool {
+    let name = name.strip_prefix(b":").unwrap_or(name);
+    !name.is_empty()
+        && name.iter().all(|&byte| TOKEN.contains(byte) && !byte.is_ascii_uppercase())
+        && value.iter().fold(true, |all, &byte| all & is_field_text(byte))
+        && value.trim_ascii().len() == value.len()
+}
+
 pub struct Decoder {
-    /// The newest first: a name and a value in one, and the length of the name.
-    table: VecDeque<(Box<[u8]>, usize)>,
+    /// The newest first.
+    table: VecDeque<Entry>,
     used_bytes: usize,
     allowed_bytes: usize,
 }
@@ -147,7 +168,7 @@ impl Decoder {
         const MALFORMED: Fatal = Fatal(Code::Compression, "a header block cannot be decoded");
         fields.text.clear();
         fields.spans.clear();
-        fields.overflowed = false;
+        (fields.overflowed, fields.has_bad_text) = (false, false);
         while let [0x20..0x40, ..] = block {
             self.allowed_bytes =
                 integer(&mut block, 5).filter(|&size| size <= TABLE_BYTES).ok_or(MALFORMED)?;
@@ -156,7 +177,7 @@ impl Decoder {
         let (mut total, mut cookies) = (0, 0usize);
         while !block.is_empty() {
             let (start, text) = (fields.text.len(), &mut fields.text);
-            let middle = self.field(&mut block, text).ok_or(MALFORMED)?;
+            let (middle, is_sound) = self.field(&mut block, text).ok_or(MALFORMED)?;
             total += text.len() - start + FIELD_OVERHEAD;
             // Browsers send each cookie as a field, and they become one.
             cookies += usize::from(&text[start..middle] == b"cookie");
@@ -168,6 +189,7 @@ impl Decoder {
                 text.truncate(start);
             } else {
                 fields.spans.push((start..middle, middle..text.len()));
+                fields.has_bad_text |= !is_sound;
             }
         }
         if cookies > 1 {
@@ -176,16 +198,16 @@ impl Decoder {
         Ok(total)
     }
 
-    /// Appends one name and its value to `text`, and says where the value starts.
+    /// Appends one name and its value to `text`, and says where the value starts and whether both are sound.
     #[inline]
-    fn field(&mut self, block: &mut &[u8], text: &mut Vec<u8>) -> Option<usize> {
+    fn field(&mut self, block: &mut &[u8], text: &mut Vec<u8>) -> Option<(usize, bool)> {
         let (first, start) = (*block.first()?, text.len());
         let prefix_bits = match first {
             0x80.. => {
-                let (name, value) = self.entry(integer(block, 7)?)?;
+                let (name, value, is_sound) = self.entry(integer(block, 7)?)?;
                 text.extend_from_slice(name);
                 text.extend_from_slice(value);
-                return Some(start + name.len());
+                return Some((start + name.len(), is_sound));
             }
             0x40.. => 6,
             0x20.. => return None,
@@ -197,35 +219,39 @@ impl Decoder {
         }
         let middle = text.len();
         string(block, text)?;
+        let is_sound = is_sound(&text[start..middle], &text[middle..]);
         if first >= 0x40 {
-            self.insert(&text[start..], middle - start);
+            self.insert(&text[start..], middle - start, is_sound);
         }
-        Some(middle)
+        Some((middle, is_sound))
     }
 
     #[inline]
-    fn entry(&self, index: usize) -> Option<(&[u8], &[u8])> {
+    fn entry(&self, index: usize) -> Option<(&[u8], &[u8], bool)> {
         let index = index.checked_sub(1)?;
         match STATIC.get(index) {
-            Some((name, value)) => Some((name.as_bytes(), value.as_bytes())),
-            None => self.table.get(index - STATIC.len()).map(|(text, name)| text.split_at(*name)),
+            Some((name, value)) => Some((name.as_bytes(), value.as_bytes(), true)),
+            None => self.table.get(index - STATIC.len()).map(|entry| {
+                let (name, value) = entry.text.split_at(entry.name_length.into());
+                (name, value, entry.is_sound)
+            }),
         }
     }
 
-    fn insert(&mut self, text: &[u8], name_length: usize) {
+    fn insert(&mut self, text: &[u8], name_length: usize, is_sound: bool) {
         let size = text.len() + FIELD_OVERHEAD;
         self.make_room(size);
         if size <= self.allowed_bytes {
             self.used_bytes += size;
-            self.table.push_front((text.into(), name_length));
+            self.table.push_front(Entry { text: text.into(), name_length: name_length as u16, is_sound });
         }
     }
 
     fn make_room(&mut self, size: usize) {
         while self.used_bytes + size > self.allowed_bytes
-            && let Some((oldest, _)) = self.table.pop_back()
+            && let Some(oldest) = self.table.pop_back()
         {
-            self.used_bytes -= oldest.len() + FIELD_OVERHEAD;
+            self.used_bytes -= oldest.text.len() + FIELD_OVERHEAD;
         }
     }
 }
