@@ -92,11 +92,11 @@ impl Serve {
     pub fn into_source(self) -> Source {
         let route =
             Route { dir: Some(At::nowhere(self.dir)), spa: self.spa, list: self.list, ..Route::default() };
-        let mut route = BTreeMap::from([(At::nowhere("/".into()), At::nowhere(route))]);
+        let mut route = BTreeMap::from([(At::nowhere("/".into()), At::nowhere(route).into())]);
         for (prefix, _) in &self.proxy {
             let upstreams = self.proxy.iter().filter(|other| other.0 == *prefix).map(|other| other.1.clone());
             let proxy = Route { proxy: Some(At::nowhere(upstreams.collect())), ..Route::default() };
-            route.insert(At::nowhere(prefix.clone()), At::nowhere(proxy));
+            route.insert(At::nowhere(prefix.clone()), At::nowhere(proxy).into());
         }
         let site = Site { listen: [self.listen].into_iter().collect(), route, ..Site::default() };
         Source::built(Config {

@@ -187,8 +187,9 @@ pub struct Site {
     /// Ask for a password on every route.
     pub auth: Option<At<Auth>>,
     /// What to do for each prefix of the path. The longest wins.
+    // Boxed, since the map has room for eleven from the start.
     #[schemars(with = "BTreeMap<String, Route>")]
-    pub route: BTreeMap<At<String>, At<Route>>,
+    pub route: BTreeMap<At<String>, Box<At<Route>>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
