@@ -170,3 +170,21 @@ fn a_listing_that_is_kept_shows_every_kind_of_change_at_once() {
     }
     assert!(wire.get("/d/?format=json", &[]).ok().starts_with('{'));
 }
+
+#[test]
+fn only_a_whole_listing_is_kept_and_writes_that_it_does_not_show_leave_it_so() {
+    let home = Home::new();
+    (0..200).for_each(|number| _ = home.put(format!("d/{number}"), ""));
+    let unshown = ["d/.hidden", "d/logs/a"].map(|name| home.put(name, ""));
+    let daemon = home.serve("list = true");
+    let mut wire = daemon.wire();
+    let mut cost_of = |target: &str, measure: &str| {
+        let before = home.status()[measure].as_u64().unwrap();
+        (0..4).for_each(|_| _ = wire.get(target, &[]).ok());
+        home.status()[measure].as_u64().unwrap() - before
+    };
+    assert!(cost_of("/d/", "cache_bytes") > 200 * 50);
+    assert_eq!(cost_of("/d/?page=2", "cache_bytes"), 0);
+    unshown.iter().for_each(|path| fs::write(path, "more").unwrap());
+    assert_eq!(cost_of("/d/", "cache_loads"), 0);
+}

@@ -15,12 +15,13 @@ use foldhash::HashMap;
 
 use super::Entry;
 use crate::handlers::files::coding::Coding;
-use crate::handlers::files::disk::Watches;
+use crate::handlers::files::disk::{Basis, Watches};
 use crate::handlers::files::entry::{Digest, Key, Origin};
 
-/// An entry's cost beyond its path and its bytes: once, and in the index of each loop.
+/// An entry's cost beyond its path and its bytes: once, in the index of each loop, and for each watch.
 const ENTRY_BYTES: usize = 1200;
 const INDEX_BYTES: usize = 160;
+const WATCH_BYTES: usize = 8;
 
 /// What an entry without a file is taken to weigh, so that a scan for names cannot displace files.
 const MISS_WEIGHT: usize = 1 << 20;
@@ -172,10 +173,12 @@ impl Store {
         watches: Option<Watches>,
     ) -> Arc<Entry> {
         let mut locked = self.lock();
-        let page_bytes = entry.found.listing().map_or(0, |page| page.len());
+        let (page_bytes, watched) =
+            (entry.found.listing().map(|page| page.len()), entry.basis.as_ref().map_or(0, Basis::size));
         let overhead = ENTRY_BYTES
             + 2 * entry.key.path.len()
-            + page_bytes
+            + page_bytes.unwrap_or(0)
+            + WATCH_BYTES * watched
             + INDEX_BYTES * locked.inner.subscribers.len();
         let (uses, origin) = (entry.uses.load(Relaxed), entry.found.form().map(|form| &form.origin));
         // The blob is claimed first, so that it survives the entry that this one replaces.
@@ -188,7 +191,7 @@ impl Store {
         {
             blob = bytes.take().map(|bytes| locked.add_blob(id, bytes));
         }
-        let weight = if origin.is_some() {
+        let weight = if origin.is_some() || page_bytes.is_some() {
             overhead + blob.as_ref().map_or(0, |blob| blob.bytes.len())
         } else {
             MISS_WEIGHT

@@ -77,6 +77,15 @@ impl<'a> Walk<'a> {
         self.trail.complete = false;
     }
 
+    /// Past `count` watches, it stops watching.
+    pub fn limit_watches(&mut self, count: usize) {
+        self.trail.allowance = count;
+    }
+
+    pub fn watch_names(&mut self, directory: &Path) {
+        self.trail.complete &= self.trail.names_in(directory);
+    }
+
     /// Watches what a listing shows of `name` in `directory`: its size and its time.
     pub fn watch_entry(&mut self, directory: &Path, name: &OsStr, kind: Kind) {
         if self.trail.complete {
@@ -87,8 +96,10 @@ impl<'a> Walk<'a> {
 
     /// A directory's time changes with the names in it.
     pub fn watch_details(&mut self, Place { path, kind }: &Place) {
-        self.trail.complete &=
-            self.trail.file(path) && (*kind != Kind::Directory || self.trail.names_in(path));
+        self.trail.complete &= self.trail.file(path);
+        if *kind == Kind::Directory {
+            self.watch_names(path);
+        }
     }
 
     pub fn finish(self) -> Option<(Basis, Watches)> {

@@ -37,7 +37,9 @@ const IDENTITY: Flags = Flags::IN_ATTRIB.union(Flags::IN_MOVE_SELF).union(Flags:
 const CONTENT: Flags = Flags::IN_MODIFY.union(Flags::IN_CLOSE_WRITE);
 const NAMES: Flags = Flags::IN_CREATE.union(Flags::IN_MOVED_TO).union(Flags::IN_DELETE);
 
-/// Every event about a name in a directory also counts for this one, which no file can have.
+const COMINGS_AND_GOINGS: Flags = NAMES.union(Flags::IN_MOVED_FROM);
+
+/// Each of those also counts for this name, which no file can have.
 const ANY_NAME: &str = "/";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -114,11 +116,12 @@ impl Watcher {
         self.readers.fetch_add(1, SeqCst);
         let events = inotify.read_events();
         if let Ok(events) = &events {
-            self.mark(events.iter().flat_map(|event| match &event.name {
-                _ if event.mask.contains(Flags::IN_Q_OVERFLOW) => [EVERYTHING; 2],
-                Some(name) => [name, OsStr::new(ANY_NAME)].map(|name| Slot::of(event.wd, Some(name))),
-                None => [Slot::of(event.wd, None); 2],
-            }));
+            let own = events.iter().map(|event| match event.mask.contains(Flags::IN_Q_OVERFLOW) {
+                true => EVERYTHING,
+                false => Slot::of(event.wd, event.name.as_deref()),
+            });
+            let of_names = events.iter().filter(|event| event.mask.intersects(COMINGS_AND_GOINGS));
+            self.mark(own.chain(of_names.map(|event| Slot::of(event.wd, Some(ANY_NAME.as_ref())))));
         }
         self.readers.fetch_sub(1, SeqCst);
         !matches!(events, Err(Errno::EAGAIN))
@@ -137,9 +140,9 @@ impl Watcher {
         self.over_budget.load(Relaxed)
     }
 
-    /// Whether `count` more watches would still leave half of the budget. It blocks.
-    pub fn can_spare(&self, count: usize) -> bool {
-        self.users.lock().expect("nothing panics under it").len() + count <= self.budget / 2
+    /// How many more watches would still leave half of the budget. It blocks.
+    pub fn spare_watches(&self) -> usize {
+        (self.budget / 2).saturating_sub(self.users.lock().expect("nothing panics under it").len())
     }
 
     pub fn forget_everything(&self) {
@@ -154,7 +157,14 @@ impl Watcher {
     pub(super) fn begin(self: &Arc<Self>) -> Trail {
         let (since, complete) =
             (self.clock.load(SeqCst), self.inotify.is_some() && !self.over_budget.load(Relaxed));
-        Trail { watcher: Arc::clone(self), since, slots: vec![EVERYTHING], added: Vec::new(), complete }
+        Trail {
+            watcher: Arc::clone(self),
+            since,
+            slots: vec![EVERYTHING],
+            added: Vec::new(),
+            allowance: usize::MAX,
+            complete,
+        }
     }
 
     fn warn_of_shortage(&self) {
@@ -173,18 +183,28 @@ pub struct Basis {
     slots: Box<[Slot]>,
 }
 
+impl Basis {
+    /// How many things it relies on, which is no less than the watches that it takes.
+    pub fn size(&self) -> usize {
+        self.slots.len()
+    }
+}
+
 /// Sets watches for a look-up as it goes. Each must be set before what it covers is looked at.
 pub(super) struct Trail {
     watcher: Arc<Watcher>,
     since: u64,
     slots: Vec<Slot>,
     added: Vec<WatchDescriptor>,
+    /// How many watches it may set.
+    pub allowance: usize,
     /// Every change to what was seen will raise an event.
     pub complete: bool,
 }
 
 impl Trail {
     fn add(&mut self, path: &Path, flags: Flags, name: Option<&OsStr>) -> Result<(), Errno> {
+        self.complete &= self.added.len() < self.allowance;
         let inotify = self.watcher.inotify.as_ref().filter(|_| self.complete).ok_or(Errno::ENOSYS)?;
         let watch = inotify.add_watch(path, flags | ADD | Flags::IN_DONT_FOLLOW).inspect_err(|&errno| {
             if errno == Errno::ENOSPC {
@@ -215,7 +235,7 @@ impl Trail {
 
     /// Watches for any name in the directory `path` to come or go.
     pub fn names_in(&mut self, path: &Path) -> bool {
-        self.add(path, NAMES | Flags::IN_MOVED_FROM | Flags::IN_ONLYDIR, Some(ANY_NAME.as_ref())).is_ok()
+        self.add(path, COMINGS_AND_GOINGS | Flags::IN_ONLYDIR, Some(ANY_NAME.as_ref())).is_ok()
     }
 
     /// `None` unless the trail is complete.
@@ -228,6 +248,8 @@ impl Trail {
 
     fn claim(&mut self) -> Watches {
         let mut held = std::mem::take(&mut self.added);
+        held.sort_unstable();
+        held.dedup();
         if !held.is_empty() {
             let mut users = self.watcher.users.lock().expect("nothing panics under it");
             held.retain(|&watch| {

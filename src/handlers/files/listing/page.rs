@@ -17,7 +17,7 @@ use crate::handlers::files::locate::Locator;
 use crate::proto::decimal;
 use crate::proto::path::PLAIN;
 
-pub(super) const PAGE_ENTRIES: usize = 2000;
+const PAGE_ENTRIES: usize = 2000;
 const MAX_ENTRIES: usize = 1_000_000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -103,7 +103,7 @@ struct Heading {
 #[template(path = "listing.html")]
 pub(super) struct Page {
     path: String,
-    pub total: usize,
+    total: usize,
     previous: Option<String>,
     next: Option<String>,
     entries: Vec<Row>,
@@ -111,6 +111,13 @@ pub(super) struct Page {
     has_parent: bool,
     #[serde(skip)]
     headings: [Heading; 3],
+}
+
+impl Page {
+    /// How many entries it has, unless the directory has other pages.
+    pub fn size_if_alone(&self) -> Option<usize> {
+        (self.previous.is_none() && self.next.is_none()).then_some(self.total)
+    }
 }
 
 pub(super) fn read(
@@ -133,7 +140,7 @@ struct Lister<'a, 'b> {
 impl Lister<'_, '_> {
     fn page(mut self, view: &View, title: &str) -> Result<Page, Stop> {
         let directory = self.locator.directory(&self.base, self.name)?.ok_or(io::ErrorKind::NotFound)?;
-        self.locator.walk.watch_details(&directory);
+        self.locator.walk.watch_names(&directory.path);
         // A mount is not asked about, since it may hang.
         let (pinned, mount_points) = (Pinned::new(&directory.path)?, self.mounts.names_in(&directory.path));
         let mut items = self.read(&pinned.path, &mount_points)?;
@@ -179,7 +186,14 @@ impl Lister<'_, '_> {
                         self.locator.walk.watch_details(&place);
                         place.kind == Kind::Directory
                     }
-                    Ok(None) | Err(Stop::Failed(_)) => continue,
+                    Ok(None) => continue,
+                    Err(Stop::Failed(error)) => {
+                        // Only a link that is withheld is sure to fail again.
+                        if error.kind() != io::ErrorKind::NotFound {
+                            self.locator.walk.stop_watching();
+                        }
+                        continue;
+                    }
                     Err(enter) => return Err(enter),
                 }
             } else if kind.is_dir() || kind.is_file() {
