@@ -405,7 +405,8 @@ fn a_body_is_invited_padded_and_ended_by_trailers() {
     ]);
     assert_eq!([peer.hear(), peer.hear()], [Heard::Head(1, 200), Heard::Data(1, 3, true)]);
     let heard = peer.send(&[open(3, "/ok", &[("expect", "100-continue")])]).hear_all();
-    assert_eq!(heard, [Heard::Head(3, 200), Heard::Data(3, 3, true), Heard::Reset(3, 0)]);
+    assert_eq!(heard[..2], [Heard::Head(3, 200), Heard::Data(3, 3, true)]);
+    assert_eq!(heard.into_iter().nth(2).unwrap_or_else(|| peer.hear()), Heard::Reset(3, 0));
 }
 
 #[test]

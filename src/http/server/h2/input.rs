@@ -14,7 +14,7 @@ use crate::http::{Headers, Request};
 use crate::proto::h1;
 use crate::proto::h2::hpack::{self, Fields};
 use crate::proto::h2::{Code, Event, Fatal, Framer, RequestHead, StreamId};
-use crate::reactor::Loop;
+use crate::reactor::{Loop, TimerId};
 use crate::stream::{self, Feed};
 
 /// Bodies stop well short of this, so only a peer that asks and does not read comes to it.
@@ -23,6 +23,8 @@ const MAX_OWED_BYTES: usize = 4 * MAX_BACKLOG_BYTES;
 /// A smaller piece costs more to hold than the window counts for it.
 const SMALL_PIECE_BYTES: usize = 256;
 
+const TIME_TO_STOP: Duration = Duration::from_millis(250);
+
 /// A request's body.
 pub(super) struct Incoming {
     pub feed: Feed,
@@ -30,6 +32,8 @@ pub(super) struct Incoming {
     pub unreleased: u32,
     allowance: u64,
     owes_continue: bool,
+    /// Set once the rest of it is not wanted.
+    stop_timer: Option<TimerId>,
 }
 
 impl Incoming {
@@ -142,8 +146,9 @@ impl Connection {
         let Some(stream) = state.session.stream(id) else { return };
         stream.head_only = request.as_ref().is_ok_and(|request| request.method == Method::HEAD);
         stream.trace = endpoint.server.trace(lp, link, request.as_ref().ok());
-        stream.incoming =
-            feed.map(|feed| Box::new(Incoming { feed, unreleased: 0, allowance, owes_continue }));
+        stream.incoming = feed.map(|feed| {
+            Box::new(Incoming { feed, unreleased: 0, allowance, owes_continue, stop_timer: None })
+        });
         drop(state);
         match request.and_then(|request| {
             if length > Some(allowance) { Err(h1::Error::BodyTooLarge) } else { Ok(request) }
@@ -199,9 +204,14 @@ impl Connection {
         let Some(stream) = state.session.stream(id) else { return };
         let Some(body) = &mut stream.incoming else { return };
         let wanted = !body.feed.is_abandoned();
-        // A small body is let through, since some clients take an early reset for a failure.
+        // Some clients take a reset for a failure, unless they have read the answer first. So a small body is let
+        // through, and for a large one the client has a moment to stop by itself.
         if matches!(stream.answer, Answer::Complete) && ((blocked && !wanted) || body.owes_continue) {
-            return self.reset(lp, state, id, Code::NoError);
+            let this = Rc::downgrade(self);
+            let reset = move |lp: &mut Loop| _ = this.upgrade().map(|this| this.stop_upload(lp, id));
+            let timer = *body.stop_timer.get_or_insert_with(|| lp.set_timeout(TIME_TO_STOP, reset));
+            lp.unref_timer(timer);
+            return;
         }
         let invites = body.feed.was_asked()
             && matches!(stream.answer, Answer::Awaited)
@@ -224,6 +234,15 @@ impl Connection {
         state.session.release(self.link.output().tail(), id, released, wanted);
         if invites {
             self.invite(state, id);
+        }
+    }
+
+    fn stop_upload(self: Rc<Self>, lp: &mut Loop, id: StreamId) {
+        let mut state = self.state.borrow_mut();
+        if state.session.stream(id).is_some() {
+            self.reset(lp, &mut state, id, Code::NoError);
+            drop(state);
+            self.settle_soon(lp);
         }
     }
 

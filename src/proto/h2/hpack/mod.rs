@@ -114,7 +114,8 @@ impl Fields {
     /// Makes one `cookie` field of the crumbs, as HTTP/1.1 has it.
     fn join_cookies(&mut self) {
         let is_cookie = |text: &[u8], name: &Range<usize>| &text[name.clone()] == b"cookie";
-        let crumbs = self.spans.iter().filter(|(name, _)| is_cookie(&self.text, name));
+        let crumbs =
+            self.spans.iter().filter(|(name, value)| is_cookie(&self.text, name) && !value.is_empty());
         let joined = Vec::from_iter(crumbs.map(|(_, value)| &self.text[value.clone()])).join(&b"; "[..]);
         let mut whole = Some(self.text.len()..self.text.len() + joined.len());
         self.text.extend(joined);
@@ -303,13 +304,25 @@ mod tests {
     #[test]
     fn what_we_encode_decodes_in_lower_case_with_cookies_joined() {
         let (mut block, long) = (Vec::new(), "v".repeat(300));
-        for (name, value) in [("Cookie", "a=1"), ("X-Own", &long), ("ETag", ""), ("cookie", "b=2")] {
+        for (name, value) in
+            [("Cookie", "a=1"), ("X-Own", &long), ("ETag", ""), ("cookie", "b=2"), ("cookie", "")]
+        {
             write_field(&mut block, name, value.as_bytes());
         }
         assert_eq!(
             decoded(&mut Decoder::default(), &block).unwrap(),
             ["cookie=a=1; b=2", &format!("x-own={long}"), "etag="]
         );
+    }
+
+    #[test]
+    fn bad_text_is_noticed_each_time_that_the_table_gives_it() {
+        let (mut decoder, mut fields) = (Decoder::default(), Fields::default());
+        let blocks: [&[u8]; 6] =
+            [b"\x40\x01a\x01\n", b"\xbe", b"\x7e\x011", b"\xbe", b"\x40\x01A\x011", b"\x0f\x2f\x011"];
+        let verdicts =
+            blocks.map(|block| decoder.decode(block, &mut fields, 100, 3).map(|_| fields.has_bad_text).ok());
+        assert_eq!(verdicts, [true, true, false, false, true, true].map(Some));
     }
 
     #[test]
