@@ -35,8 +35,6 @@ use crate::sys::{Backend, Driver, Outgoing, Slots};
 
 /// How many deferred callbacks may follow on from each other before I/O gets its turn.
 const DEFERRED_CHAIN: usize = 1024;
-/// Fewer than there are receive buffers, or most of a crowd would fail again in every turn.
-const STARVED_PER_TURN: usize = 256;
 
 /// The event loop of this thread. Every callback is lent it.
 pub struct Loop {
@@ -165,7 +163,9 @@ impl Loop {
             self.dispatch(|lp| waiter.complete(lp, completion));
         }
         if !self.starved.is_empty() {
-            self.deferred.extend(self.starved.drain(..self.starved.len().min(STARVED_PER_TURN)));
+            // Fewer than there are buffers, or most of a crowd would fail again in every turn.
+            let count = self.starved.len().min(self.driver.receive_buffers() / 2);
+            self.deferred.extend(self.starved.drain(..count));
         }
         self.read_inbox();
         self.run_timers(due);

@@ -58,6 +58,10 @@ impl<T> Driver<T> {
         })
     }
 
+    pub fn receive_buffers(&self) -> usize {
+        self.kernel.receive_buffers()
+    }
+
     /// What it runs on, and why not on the ring, if that was refused.
     pub fn backend(&self) -> (Backend, Option<&io::Error>) {
         self.kernel.backend()

@@ -86,6 +86,10 @@ impl Kernel {
         Ok(Self { means, buffers, refusal })
     }
 
+    pub fn receive_buffers(&self) -> usize {
+        self.buffers.count()
+    }
+
     pub fn backend(&self) -> (Backend, Option<&io::Error>) {
         (
             if matches!(self.means, Means::Ring(_)) { Backend::IoUring } else { Backend::Epoll },

@@ -69,6 +69,10 @@ impl BufferRing {
         (result, (result > 0).then(|| unsafe { self.lend(id, result as usize) }))
     }
 
+    pub fn count(&self) -> usize {
+        self.count.into()
+    }
+
     fn entry_bytes(count: u16) -> usize {
         (usize::from(count) * size_of::<BufRingEntry>()).next_multiple_of(PAGE_BYTES)
     }

@@ -124,7 +124,8 @@ fn events_reach_the_journal_as_fields() {
     let home = Home::new();
     let journal = Manager(UnixDatagram::bind(home.path("socket")).unwrap());
     journal.0.set_read_timeout(Some(PATIENCE)).unwrap();
-    home.configure(SITE);
+    // Chosen, so that no warning comes first where the ring is refused.
+    home.configure(&format!("backend = 'epoll'\n{SITE}"));
     let prelude = format!(
         "mount -t tmpfs none /run && mkdir /run/systemd && ln -s {} /run/systemd/journal && JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/2)",
         home.path("").display()

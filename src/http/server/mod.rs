@@ -301,9 +301,9 @@ impl Shared {
         if self.roster.borrow().is_empty()
             && let Some(lull) = &mut *self.on_quiet.borrow_mut()
         {
-            let (this, listener) = (Rc::clone(self), Rc::clone(&lull.listener));
+            let (this, listener) = (Rc::clone(self), Rc::downgrade(&lull.listener));
             let timer = lp.set_timeout(lull.length, move |lp| {
-                if this.roster.borrow().is_empty() {
+                if let Some(listener) = listener.upgrade().filter(|_| this.roster.borrow().is_empty()) {
                     listener(lp);
                 }
             });
