@@ -6,7 +6,7 @@
 /// streamed bodies back and faults it in again all the time; after that it keeps many megabytes for each thread.
 pub fn tune_allocator() {
     #[cfg(target_env = "gnu")]
-    for (parameter, bytes) in [(libc::M_MMAP_THRESHOLD, 1 << 20), (libc::M_TRIM_THRESHOLD, 8 << 20)] {
+    for (parameter, bytes) in [(libc::M_MMAP_THRESHOLD, 1 << 20), (libc::M_TRIM_THRESHOLD, 2 << 20)] {
         // SAFETY: it takes only numbers, and locks what it changes.
         unsafe { libc::mallopt(parameter, bytes) };
     }

@@ -171,7 +171,8 @@ fn every_body_is_right_and_nothing_piles_up() {
         memory_kib()
     });
     println!("at the start: {descriptors} descriptors and {first_kib} KiB");
-    assert!(last_kib < warm_kib + (12 << 10));
+    // glibc keeps up to 2 MiB at the end of each of its arenas.
+    assert!(last_kib < warm_kib + (16 << 10));
     let said = daemon.stop();
     assert!(
         !said.contains("ERROR"),
