@@ -9,6 +9,7 @@ mod flow;
 mod fs;
 mod guard;
 mod h2;
+mod limits;
 mod net;
 mod reactor;
 mod ring;

@@ -232,20 +232,3 @@ fn when_one_of_several_loops_panics_the_others_stop() {
     };
     assert!(std::panic::catch_unwind(|| ringloop::per_core(NonZeroUsize::new(3).unwrap(), main)).is_err());
 }
-
-#[test]
-fn a_loop_takes_jobs_up_to_its_limit() {
-    let refused = std::rc::Rc::new(std::cell::RefCell::new(Vec::new()));
-    ringloop::run(|lp| {
-        for number in 0..=1 << 20 {
-            let refused = refused.clone();
-            lp.offload(
-                || (),
-                move |_, done| refused.borrow_mut().extend(done.err().map(|error| (number, error.kind()))),
-            );
-        }
-        lp.defer(Loop::stop);
-    })
-    .unwrap();
-    assert_eq!(refused.take(), [(1 << 20, std::io::ErrorKind::ResourceBusy)]);
-}

@@ -90,3 +90,17 @@ pub fn flush() {
         thread::sleep(Duration::from_millis(1));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_wait_up_to_the_limit() {
+        let dropped_after = |count| {
+            (0..count).for_each(|_| Queue.write_all(b"event").unwrap());
+            DROPPED.load(SeqCst)
+        };
+        assert_eq!([1024, 1].map(dropped_after), [0, 1]);
+    }
+}

@@ -149,3 +149,21 @@ impl Sink {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_wait_up_to_the_limit() {
+        let main = |lp: &mut Loop| {
+            let outlet = Sink::start(lp);
+            let dropped_after = |bytes| {
+                outlet.send(vec![b'\n'; bytes]);
+                outlet.dropped_lines()
+            };
+            assert_eq!([16 << 20, 1].map(dropped_after), [0, 1]);
+        };
+        ringloop::run(main).unwrap();
+    }
+}
