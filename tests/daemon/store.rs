@@ -326,6 +326,20 @@ fn an_upload_cannot_act_as_a_page_or_as_another_file() {
 }
 
 #[test]
+#[ignore = "needs its temporary directory on a disk"]
+fn a_large_upload_is_not_left_in_the_page_cache() {
+    let read_from_disk = || {
+        let counts = std::fs::read_to_string("/proc/thread-self/io").unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("read_bytes: ")).unwrap().parse::<usize>().unwrap()
+    };
+    let (home, body) = (Home::new(), noise(1 << 20, 1).repeat(256));
+    assert_eq!(put(&serve(&home, OPEN), "a", &[], &body).status, 201);
+    let before = read_from_disk();
+    assert!(std::fs::read(home.path("store/a")).unwrap() == body);
+    assert!(read_from_disk() - before > body.len() / 2);
+}
+
+#[test]
 #[ignore = "needs root, for a small filesystem"]
 fn a_full_disk_is_a_507_that_harms_nothing_and_passes() {
     struct Mounted(std::path::PathBuf);

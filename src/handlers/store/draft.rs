@@ -5,12 +5,12 @@
 
 #![expect(clippy::disallowed_methods, reason = "runs off the loop")]
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::path::PathBuf;
 
 use bytes::Bytes;
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, OFlag};
+use nix::fcntl::{AT_FDCWD, OFlag, PosixFadviseAdvice, posix_fadvise};
 use nix::sys::stat::Mode;
 
 use super::checksum::Checksum;
@@ -22,6 +22,8 @@ use crate::sys::Fd;
 
 /// A large file is synced as it grows, so that the last sync cannot outlast the client's patience.
 const SYNC_EVERY_BYTES: u64 = 256 << 20;
+/// It also leaves the page cache as it grows, so that it does not push out the files that are being served.
+const UNCACHE_EVERY_BYTES: u64 = 32 << 20;
 
 pub(super) struct Draft {
     store: Store,
@@ -112,15 +114,20 @@ impl Draft {
             Some(file) => file,
             none => none.insert(create(volume)?),
         };
-        let synced_up_to = self.written / SYNC_EVERY_BYTES;
+        let before = self.written;
+        write_all(file, chunks)?;
         for chunk in chunks {
-            write_all(file, chunk)?;
             self.checksum.update(chunk);
             self.tagger.update(chunk, size);
             self.written += chunk.len() as u64;
         }
-        if options.sync && self.written / SYNC_EVERY_BYTES > synced_up_to {
-            nix::unistd::fdatasync(file)?;
+        let has_passed = |step| self.written / step > before / step;
+        if options.sync && has_passed(SYNC_EVERY_BYTES) {
+            nix::unistd::fdatasync(&*file)?;
+        }
+        if has_passed(UNCACHE_EVERY_BYTES) {
+            // Starts writing what is dirty, and frees what has been written. It is only advice.
+            _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
         }
         Ok(())
     }
@@ -160,11 +167,13 @@ fn create(volume: &Volume) -> io::Result<(Fd, PathBuf)> {
     Ok((Fd::file(file), path))
 }
 
-fn write_all(file: &Fd, mut bytes: &[u8]) -> nix::Result<()> {
-    while !bytes.is_empty() {
-        match nix::unistd::write(file, bytes) {
+/// In one call if it can, since the filesystem's cost is mostly for each write, not for each byte.
+fn write_all(file: &Fd, chunks: &[Bytes]) -> nix::Result<()> {
+    let mut rest = &mut Vec::from_iter(chunks.iter().map(|chunk| IoSlice::new(chunk)))[..];
+    while !rest.is_empty() {
+        match nix::sys::uio::writev(file, rest) {
             Err(Errno::EINTR) => {}
-            count => bytes = &bytes[count?..],
+            count => IoSlice::advance_slices(&mut rest, count?),
         }
     }
     Ok(())

@@ -16,6 +16,7 @@ use crate::stream::{Pulled, Reader};
 /// A body up to this is read first, and then takes one job for everything.
 const SMALL_BYTES: u64 = 64 << 10;
 const MAX_GATHERED_BYTES: usize = 512 << 10;
+/// As many as one `writev` takes.
 const MAX_GATHERED_CHUNKS: usize = 1024;
 
 struct Upload {
