@@ -28,11 +28,13 @@ impl Tree {
         // Not in a tmpfs, where reading takes another path through the kernel.
         let home = tempfile::tempdir_in("/var/tmp").unwrap();
         fs::set_permissions(&home, PermissionsExt::from_mode(0o755)).unwrap();
-        let identity = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
-        let (mut tree, mut dice) =
-            (Self { home, certificate: identity.cert, page_bytes: 0 }, Rng::with_seed(1));
+        // Not the default P-384, for which the peers' OpenSSL has only generic arithmetic.
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+        let certificate =
+            rcgen::CertificateParams::new(["localhost".into()]).unwrap().self_signed(&key).unwrap();
+        let (mut tree, mut dice) = (Self { home, certificate, page_bytes: 0 }, Rng::with_seed(1));
         tree.write("cert.pem", tree.certificate.pem().as_bytes());
-        tree.write("key.pem", identity.signing_key.serialize_pem().as_bytes());
+        tree.write("key.pem", key.serialize_pem().as_bytes());
         tree.write("users", USERS.as_bytes());
         tree.write("next/1024.bin", b"the next release");
         fs::create_dir_all(tree.root().join("slow")).unwrap();
