@@ -51,8 +51,7 @@ fn invalid(what: &str, cause: impl std::fmt::Display) -> io::Error {
 }
 
 pub(super) fn json<T: DeserializeOwned>(bytes: Bytes) -> io::Result<T> {
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-        .map_err(|error| invalid("JSON", error))
+    serde_json::from_slice(bytes.trim_prefix("\u{feff}".as_bytes())).map_err(|error| invalid("JSON", error))
 }
 
 pub(super) fn text(bytes: Bytes) -> io::Result<String> {

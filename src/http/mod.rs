@@ -22,9 +22,7 @@ mod server;
 
 pub use ::http::{Method, StatusCode, Version};
 pub use body::Body;
-#[cfg(feature = "handlers")]
-pub(crate) use client::Failover;
-pub use client::{Client, ClientRequest, ClientResponse, Origin};
+pub use client::*;
 pub use decode::Part;
 pub use ipnet::IpNet;
 pub use server::{

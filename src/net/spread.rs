@@ -67,7 +67,7 @@ impl Member {
 
     /// `false` if it has left.
     fn expect_one(&self) -> bool {
-        self.in_transit.fetch_update(SeqCst, SeqCst, |count| (count < LEFT).then_some(count + 1)).is_ok()
+        self.in_transit.try_update(SeqCst, SeqCst, |count| (count < LEFT).then_some(count + 1)).is_ok()
     }
 
     fn receive(&self, lp: &mut Loop, socket: Fd, seat: Seat) {

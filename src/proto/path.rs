@@ -96,7 +96,7 @@ impl<'a> CleanPath<'a> {
         let is_slash = |byte: &u8| b"/\\".contains(byte);
         if segments.first().is_some_and(is_slash) {
             let after_host = texts[0].iter().copied().skip_while(is_slash).skip_while(|byte| !is_slash(byte));
-            texts.push([b'/'].into_iter().chain(after_host.skip(1)).collect());
+            texts.push(std::iter::once(b'/').chain(after_host.skip(1)).collect());
         }
         // A server may tell these from their plain forms, and each way to do so moves where a `..` lands.
         let is_separator =
@@ -228,7 +228,7 @@ mod tests {
         #[test]
         fn a_clean_path_has_only_plain_segments(raw in r"/(/|\.|\.\.|a|%2e|%2E|%2f|%25|%00|%ff|%|\\){0,12}") {
             if let Some(path) = clean(&raw) {
-                let segments: Vec<_> = path.strip_suffix(b"/").unwrap_or(&path).split(|&byte| byte == b'/').collect();
+                let segments: Vec<_> = path.trim_suffix(b"/").split(|&byte| byte == b'/').collect();
                 prop_assert!(segments[0].is_empty() && !path.contains(&0));
                 prop_assert!(segments[1..].iter().all(|segment| !matches!(*segment, b"" | b"." | b"..")));
                 prop_assert_eq!(clean(&CleanPath(&path).to_string()), Some(path));

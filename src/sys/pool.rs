@@ -89,7 +89,7 @@ impl Shared {
     fn add_thread(self: &Arc<Self>) -> io::Result<()> {
         if self
             .threads
-            .fetch_update(SeqCst, SeqCst, |count| (count < self.max_threads).then_some(count + 1))
+            .try_update(SeqCst, SeqCst, |count| (count < self.max_threads).then_some(count + 1))
             .is_err()
         {
             return Ok(());
@@ -132,10 +132,7 @@ impl Shared {
         while !self.closed.load(SeqCst) {
             match self.waiting_room.wait(&mut [EpollEvent::empty()], timeout) {
                 Ok(0)
-                    if self
-                        .idle
-                        .fetch_update(SeqCst, SeqCst, |idle| (idle > 1).then(|| idle - 1))
-                        .is_ok() =>
+                    if self.idle.try_update(SeqCst, SeqCst, |idle| (idle > 1).then(|| idle - 1)).is_ok() =>
                 {
                     return false;
                 }

@@ -57,10 +57,10 @@ fn visit(addresses: &[SocketAddr], dice: &mut Rng) {
         },
         3 => verify(&send("GET", "/own", &[], &[]).body),
         4 => assert!(send("POST", "/api", &[], &body).body == body),
-        5 => assert!(matches!(
+        5 => std::assert_matches!(
             send("PUT", "/s", &["authorization: Bearer token"], &body).status,
             201 | 204 | 507
-        )),
+        ),
         6 => Some(send("GET", "/s", &[], &[]))
             .filter(|reply| reply.status != 404)
             .iter()

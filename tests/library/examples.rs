@@ -1,6 +1,7 @@
 //! Runs each program in `examples/`, which `cargo test` has built.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
@@ -9,7 +10,8 @@ use crate::support::child::Running;
 use crate::support::{Wire, get, noise, request};
 
 fn start(name: &str, arguments: &[&str]) -> Running {
-    let program = std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(name);
+    // Cargo puts the examples beside the daemon, and names its place even where it is not built.
+    let program = Path::new(env!("CARGO_BIN_EXE_ringloop")).with_file_name("examples").join(name);
     assert!(program.exists(), "run `cargo build --examples` first");
     let mut command = Command::new(program);
     command.args(arguments);

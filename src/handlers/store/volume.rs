@@ -72,7 +72,7 @@ impl Name {
                 "a path has up to 1024 bytes and 64 names, each of up to 255",
             ));
         }
-        let trimmed = bytes.strip_suffix(b"/").unwrap_or(bytes);
+        let trimmed = bytes.trim_suffix(b"/");
         Ok(Self {
             path: OsStr::from_bytes(trimmed).into(),
             is_directory: bytes.is_empty() || trimmed != bytes,

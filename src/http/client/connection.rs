@@ -135,7 +135,7 @@ impl Connection {
             Reading::Redirected { reusable, .. } => Some(*reusable),
             // A server that has answered early, but with success, still expects the rest.
             Reading::Body { decoder, persists, is_success, .. } if decoder.is_done() => {
-                Some(*persists).filter(|_| !(is_sending && *persists && *is_success))
+                (!(is_sending && *persists && *is_success)).then_some(*persists)
             }
             Reading::Body { feed, .. } => feed.is_abandoned().then_some(false),
         };

@@ -132,7 +132,7 @@ impl ClientLimits {
         let (mut cells, cost) = (table.cells(request.client_ip()?), period / u64::from(rate.requests.get()));
         cells.sort_by_key(|cell| cell.load(Relaxed));
         let after = |restored: u64| restored.max(now) + cost;
-        match cells[0].fetch_update(Relaxed, Relaxed, |restored| {
+        match cells[0].try_update(Relaxed, Relaxed, |restored| {
             Some(after(restored)).filter(|&next| next <= now + period)
         }) {
             Ok(restored) => {

@@ -89,7 +89,7 @@ fn read([certificates, key]: &[PathBuf; 2]) -> Result<Pems, String> {
         if read.map_err(|error| format!("cannot read {}: {error}", path.display()))? as u64 > MAX_FILE_BYTES {
             return Err(format!("{} is over 1 MiB", path.display()));
         }
-        Ok::<_, String>(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).to_vec())
+        Ok::<_, String>(pem.trim_prefix("\u{feff}".as_bytes()).to_vec())
     };
     Ok([read(certificates)?, read(key)?])
 }

@@ -1,5 +1,6 @@
 //! Puts messages into their framing.
 
+use core::fmt::NumBuffer;
 use std::io::{self, Write};
 
 use bytes::Bytes;
@@ -25,7 +26,7 @@ pub fn status_line(out: &mut Vec<u8>, status: StatusCode) {
 pub fn framing_field(out: &mut Vec<u8>, framing: Framing) {
     match framing {
         Framing::Length(length) => {
-            write_field(out, "Content-Length", itoa::Buffer::new().format(length).as_bytes())
+            write_field(out, "Content-Length", length.format_into(&mut NumBuffer::new()).as_bytes())
         }
         Framing::Chunked => write_field(out, "Transfer-Encoding", b"chunked"),
         Framing::UntilClose => {}

@@ -209,8 +209,7 @@ from_text!(
             .strip_prefix('[')
             .and_then(|rest| rest.strip_suffix(']'))
             .is_some_and(|ip| ip.parse::<std::net::Ipv6Addr>().is_ok());
-        (is_v6 || is_name(host.strip_prefix("*.").unwrap_or(&host)))
-            .then(|| Host(host.trim_start_matches('*').into()))
+        (is_v6 || is_name(host.trim_prefix("*."))).then(|| Host(host.trim_start_matches('*').into()))
     }
 );
 

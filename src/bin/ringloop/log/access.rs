@@ -1,5 +1,6 @@
 //! A worker's end of the access log: it writes lines into a batch, and hands that to the sink.
 
+use core::fmt::NumBuffer;
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::io::{self, Write};
@@ -140,9 +141,9 @@ impl Batch {
         }
         for part in [
             "\" ",
-            itoa::Buffer::new().format(record.status),
+            record.status.format_into(&mut NumBuffer::new()),
             " ",
-            itoa::Buffer::new().format(record.body_bytes),
+            record.body_bytes.format_into(&mut NumBuffer::new()),
             " \"",
         ] {
             out.write_all(part.as_bytes())?;

@@ -59,7 +59,7 @@ impl Outlet {
     pub fn send(&self, lines: Vec<u8>) {
         let within = |queued: usize| Some(queued + lines.len()).filter(|&total| total <= MAX_QUEUED_BYTES);
         let (key, accepted) =
-            (self.sink, self.tally.queued_bytes.fetch_update(Relaxed, Relaxed, within).is_ok());
+            (self.sink, self.tally.queued_bytes.try_update(Relaxed, Relaxed, within).is_ok());
         if !accepted {
             self.tally.drop_lines(&lines);
         }

@@ -298,7 +298,7 @@ impl Planner<'_> {
         let clean =
             CleanPath::new(prefix, &mut scratch).map_err(|error| source.error(prefix, error))?.as_bytes();
         let headers = self.headers(headers.clone(), &route.headers)?;
-        let clean = clean.strip_suffix(b"/").unwrap_or(clean);
+        let clean = clean.trim_suffix(b"/");
         let mut realm = self.realm(route.auth.as_ref())?.or(realm.cloned());
         let is_guarded = realm.is_some() || route.read.is_some();
         let depth = memchr::memchr_iter(b'/', clean).count();

@@ -104,7 +104,7 @@ impl Index {
         let hits = local.hits.get().wrapping_add(1);
         local.hits.set(hits);
         if hits.is_power_of_two() {
-            let _ = entry.uses.fetch_update(Relaxed, Relaxed, |uses| uses.checked_add(hits.div_ceil(2)));
+            let _ = entry.uses.try_update(Relaxed, Relaxed, |uses| uses.checked_add(hits.div_ceil(2)));
         }
         if lp.now() >= local.recheck_at.get() {
             self.order_recheck(lp, &local);

@@ -234,7 +234,7 @@ fn rank(name: &[u8]) -> Box<[u8]> {
     let mut rank = Vec::with_capacity(name.len() + 8);
     for run in name.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit()) {
         match decimal(run) {
-            Some(number) => rank.extend([b'0'].into_iter().chain(number.to_be_bytes())),
+            Some(number) => rank.extend(std::iter::once(b'0').chain(number.to_be_bytes())),
             None => rank.push(run[0].to_ascii_lowercase()),
         }
     }

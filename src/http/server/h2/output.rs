@@ -1,5 +1,6 @@
 //! Writes responses to a connection.
 
+use core::fmt::NumBuffer;
 use std::io;
 use std::rc::Rc;
 
@@ -146,7 +147,7 @@ fn encode(out: &mut Vec<u8>, head: &Head<'_>, date: &[u8], length: Option<u64>) 
     own.write_block(out);
     out.extend_from_slice(common.as_block());
     if let Some(length) = length {
-        hpack::write_known(out, Known::ContentLength, itoa::Buffer::new().format(length).as_bytes());
+        hpack::write_known(out, Known::ContentLength, length.format_into(&mut NumBuffer::new()).as_bytes());
     }
 }
 

@@ -136,7 +136,7 @@ struct Entry {
 /// By RFC 9113, 8.2.1.
 #[inline]
 fn is_sound(name: &[u8], value: &[u8]) -> bool {
-    let name = name.strip_prefix(b":").unwrap_or(name);
+    let name = name.trim_prefix(b":");
     !name.is_empty()
         && name.iter().all(|&byte| TOKEN.contains(byte) && !byte.is_ascii_uppercase())
         && value.iter().fold(true, |all, &byte| all & is_field_text(byte))
