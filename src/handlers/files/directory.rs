@@ -18,6 +18,9 @@ use crate::http::{CleanPath, Headers, StatusCode};
 pub struct Options {
     /// Directories outside the root in which symbolic links may end.
     pub allow_links_to: Vec<PathBuf>,
+    /// Files and directories that are never served or listed, by any link or spelling. One that is the root
+    /// itself, or that holds the root, is left out: to name it as the root is deliberate.
+    pub private: Vec<PathBuf>,
     /// Show a directory that has no `index.html` as a listing.
     pub list: bool,
     /// Answer a page request for a path that does not exist with `/index.html`.
@@ -46,6 +49,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             allow_links_to: Vec::new(),
+            private: Vec::new(),
             list: false,
             spa: false,
             immutable: Vec::new(),
@@ -100,7 +104,7 @@ impl Directory {
             CleanPath::new(page, &mut Vec::new())
                 .map_err(|error| invalid(format!("the error page {page:?}: {error}")))?;
         }
-        for place in &mut options.allow_links_to {
+        for place in options.allow_links_to.iter_mut().chain(&mut options.private) {
             *place = std::path::absolute(&place)?;
         }
         let (id, path) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), std::path::absolute(path.into())?);

@@ -65,7 +65,7 @@ pub enum Access {
 pub struct Options {
     /// For PUT, DELETE and MKCOL.
     pub write: Access,
-    /// For the other methods: anyone, by default.
+    /// For the other methods: by default, those who may write.
     pub read: Access,
     /// The largest file, past which the answer is 413.
     pub max_file: Option<u64>,
@@ -84,8 +84,8 @@ impl Options {
     pub fn new(write: Access) -> Self {
         let cache_control = files::Options::default().cache_control;
         Self {
+            read: write.clone(),
             write,
-            read: Access::Anyone,
             max_file: None,
             max_size: None,
             evict: false,
