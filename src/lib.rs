@@ -41,7 +41,8 @@ mod sys;
 pub use bytes::Bytes;
 pub use error::{is_cancelled, os_error};
 pub use reactor::{
-    Builder, Callback, Done, Key, Lane, Loop, OpId, Remote, Signal, Stall, Stats, TimerId, per_core, run,
+    Builder, Callback, Done, Key, Lane, Loop, OpId, Remote, Signal, Stall, Stats, Stored, TimerId, per_core,
+    run,
 };
 #[cfg(feature = "faults")]
 pub use sys::faults;

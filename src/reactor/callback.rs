@@ -20,12 +20,27 @@ pub type Done<T> = Box<dyn FnOnce(&mut Loop, T)>;
 /// The source line that registered a callback.
 pub(crate) type Site = &'static Location<'static>;
 
-pub(crate) struct Stored<T: 'static> {
+/// A [`Callback`] that is kept until its result is known.
+///
+/// Unlike a [`Done`], it holds a small closure without allocating, and a stall report names the line
+/// that made it.
+///
+/// ```
+/// use ringloop::Stored;
+///
+/// ringloop::run(|lp| {
+///     let done = Stored::new(|_, answer| assert_eq!(answer, 42));
+///     done.call_soon(lp, 42);
+/// })?;
+/// # std::io::Result::Ok(())
+/// ```
+pub struct Stored<T: 'static> {
     thunk: Thunk<Loop, T>,
     site: Site,
 }
 
 impl<T> Stored<T> {
+    /// Stores `callback`.
     #[inline]
     #[track_caller]
     pub fn new(callback: impl Callback<T>) -> Self {
@@ -33,17 +48,19 @@ impl<T> Stored<T> {
     }
 
     #[inline]
-    pub fn at(site: Site, callback: impl Callback<T>) -> Self {
+    pub(crate) fn at(site: Site, callback: impl Callback<T>) -> Self {
         Self { thunk: Thunk::new(callback), site }
     }
 
+    /// Runs the callback now. Inside the call that was given it, use [`call_soon`](Self::call_soon).
     #[inline]
     pub fn call(self, lp: &mut Loop, value: T) {
         lp.blame(self.site);
         self.thunk.call(lp, value);
     }
 
-    /// For a result that is known at once: a callback never runs inside the call that was given it.
+    /// Runs the callback after the current one. This is for a result that is known at once, since a
+    /// callback never runs inside the call that was given it.
     pub fn call_soon(self, lp: &mut Loop, value: T) {
         lp.defer(|lp| self.call(lp, value));
     }

@@ -20,8 +20,8 @@ use std::time::{Duration, Instant};
 
 pub(crate) use attempt::Attempt;
 pub use builder::{Builder, per_core, run};
-pub use callback::{Callback, Done};
-pub(crate) use callback::{Site, Stored, later};
+pub use callback::{Callback, Done, Stored};
+pub(crate) use callback::{Site, later};
 pub use guard::Stall;
 pub use offload::Lane;
 pub use ops::OpId;
@@ -126,9 +126,9 @@ impl Loop {
         }
     }
 
-    /// Numbers the turns. All that a turn's callbacks are given had arrived when the turn began.
-    #[cfg(feature = "handlers")]
-    pub(crate) fn turn_number(&self) -> u64 {
+    /// The number of this turn. All that a turn's callbacks are given had arrived when the turn began,
+    /// so a check for changes that is made once in a turn holds for all of its requests.
+    pub fn turn_number(&self) -> u64 {
         self.turns
     }
 
