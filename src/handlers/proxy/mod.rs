@@ -16,6 +16,7 @@
 //! by themselves. What is left to do here is the head, and the choice of an upstream.
 
 mod fields;
+mod spool;
 mod upstreams;
 
 use std::cell::{Cell, RefCell};
@@ -23,9 +24,11 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+pub use spool::Spool;
 use upstreams::Upstreams;
 
 use crate::error::{Notice, is_shortage};
+pub use crate::http::Health;
 use crate::http::{
     Body, CleanPath, Client, ClientRequest, ClientResponse, Failover, Method, Origin, Request, Response,
     StatusCode,
@@ -55,6 +58,12 @@ pub struct Options {
     pub strip_segments: usize,
     /// For a response that is no error and has no `Cache-Control` of its own.
     pub cache_control: Option<String>,
+    /// Gather a request's body of unknown length, so that the upstream gets it with a length. On.
+    pub buffer: bool,
+    /// Where a gathered body goes once it outgrows memory.
+    pub spool: Spool,
+    /// Which upstreams are resting. Give all proxies the same, and they learn from each other.
+    pub health: Health,
 }
 
 impl Options {
@@ -67,6 +76,9 @@ impl Options {
             tls: Connector::new(),
             strip_segments: 0,
             cache_control: None,
+            buffer: true,
+            spool: Spool::default(),
+            health: Health::default(),
         }
     }
 }

@@ -6,6 +6,8 @@
 mod call;
 mod connection;
 mod exchange;
+#[allow(dead_code)]
+mod health;
 mod pool;
 mod url;
 
@@ -15,6 +17,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use call::Call;
+pub use health::Health;
 use pool::Pool;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -21,7 +21,7 @@ pub(super) struct Url {
     scheme: Scheme,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Scheme {
     Http,
     Https,
@@ -29,7 +29,7 @@ enum Scheme {
 }
 
 /// A server to send requests to: `http://host:port`, `https://host:port` or `unix:/path`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Origin {
     text: Box<str>,
     has_port: bool,
