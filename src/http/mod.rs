@@ -29,5 +29,7 @@ pub use server::{
     ClientLimits, Handler, Limits, Rate, Record, Request, Response, SavedRequest, Server, create_server,
 };
 
-pub use crate::proto::headers::{Headers, InvalidHeader};
+pub use crate::error::RequestError;
+pub use crate::proto::headers::{Headers, InvalidHeader, is_forwarding, is_transports as is_hop_by_hop};
 pub use crate::proto::path::{CleanPath, InvalidPath};
+pub use crate::proto::{decimal, list as members};

@@ -4,14 +4,38 @@ use std::error::Error;
 use std::fmt;
 use std::sync::OnceLock;
 
-use super::{TOKEN, is_field_text};
+use super::text::{TOKEN, is_field_value};
 
 /// A list of header fields. No name or value in it can break out of its line.
 #[derive(Clone, Default)]
 pub struct Headers {
     lines: Vec<u8>,
+    names: NameSet,
     /// The same for HTTP/2, once that has been asked for.
     block: OnceLock<Box<[u8]>>,
+}
+
+/// A set of field names that may claim to have one which it has not, but never the reverse.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct NameSet(u64);
+
+impl NameSet {
+    #[inline]
+    pub const fn of(name: &str) -> Self {
+        let [first, .., last] = *name.as_bytes() else { return Self(1) };
+        let hash = name.len() * 11 + (first | 0x20) as usize * 5 + (last | 0x20) as usize;
+        Self(1 << (hash % 64))
+    }
+
+    #[inline]
+    pub const fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    #[inline]
+    pub const fn may_overlap(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
 }
 
 impl PartialEq for Headers {
@@ -49,14 +73,15 @@ const FRAMING: [&str; 8] = [
     "proxy-connection",
 ];
 
+/// Whether a field describes the connection or the framing, or is `Date`. [`Headers::append`] refuses those.
 #[inline]
-pub(crate) fn is_transports(name: &str) -> bool {
+pub fn is_transports(name: &str) -> bool {
     FRAMING.iter().any(|framing| name.eq_ignore_ascii_case(framing))
 }
 
 /// Whether a field is a proxy's word on its client. CGI and its heirs read `_` in a name as `-`.
 #[inline]
-pub(crate) fn is_forwarding(name: &str) -> bool {
+pub fn is_forwarding(name: &str) -> bool {
     let folded = || name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() });
     folded().take(12).eq(*b"x-forwarded-") || folded().eq(*b"x-real-ip") || folded().eq(*b"forwarded")
 }
@@ -64,7 +89,7 @@ pub(crate) fn is_forwarding(name: &str) -> bool {
 impl Headers {
     /// An empty list.
     pub const fn new() -> Self {
-        Self { lines: Vec::new(), block: OnceLock::new() }
+        Self { lines: Vec::new(), names: NameSet(0), block: OnceLock::new() }
     }
 
     /// Adds a field after any others of that name.
@@ -74,17 +99,58 @@ impl Headers {
     /// writes itself: `Date`, `Content-Length`, and those about the connection, such as `Transfer-Encoding`.
     pub fn append(&mut self, name: &str, value: impl AsRef<[u8]>) -> Result<(), InvalidHeader> {
         let value = value.as_ref();
-        let problem = if name.is_empty() || !TOKEN.contains_all(name.as_bytes()) {
-            "has a name that is not letters, digits and dashes"
-        } else if !value.iter().all(|&byte| is_field_text(byte)) {
-            "has a line break or another control character in its value"
+        let blanks = value.iter().take_while(|byte| matches!(byte, b' ' | b'\t')).count();
+        self.append_parts(name, [&value[blanks..]])
+    }
+
+    /// As [`append`](Self::append), for a value that is the concatenation of `parts`.
+    pub fn append_parts<'a>(
+        &mut self,
+        name: &str,
+        parts: impl IntoIterator<Item = &'a [u8]>,
+    ) -> Result<(), InvalidHeader> {
+        let refuse = |problem| Err(InvalidHeader { name: name.into(), problem });
+        if name.is_empty() || !TOKEN.contains_all(name.as_bytes()) {
+            return refuse("has a name that is not letters, digits and dashes");
         } else if is_transports(name) {
-            "is one that ringloop writes itself"
-        } else {
-            self.push(name, value.trim_ascii());
-            return Ok(());
-        };
-        Err(InvalidHeader { name: name.into(), problem })
+            return refuse("is one that ringloop writes itself");
+        }
+        let line_start = self.lines.len();
+        self.lines.extend_from_slice(name.as_bytes());
+        self.lines.extend_from_slice(b": ");
+        let value_start = self.lines.len();
+        parts.into_iter().for_each(|part| self.lines.extend_from_slice(part));
+        let value = &self.lines[value_start..];
+        if !is_field_value(value) {
+            self.lines.truncate(line_start);
+            return refuse("has a line break or another control character in its value");
+        }
+        self.lines.truncate(value_start + value.trim_ascii_end().len());
+        self.lines.extend_from_slice(b"\r\n");
+        self.note(name);
+        Ok(())
+    }
+
+    /// As [`append`](Self::append), in place of any fields of that name.
+    pub fn set(&mut self, name: &str, value: impl AsRef<[u8]>) -> Result<(), InvalidHeader> {
+        let mut field = Self::new();
+        field.append(name, value)?;
+        self.remove(name);
+        self.extend(&field);
+        Ok(())
+    }
+
+    /// Adds all the fields of `other`.
+    pub fn extend(&mut self, other: &Self) {
+        self.block.take();
+        self.names = self.names.union(other.names);
+        self.lines.extend_from_slice(&other.lines);
+    }
+
+    #[inline]
+    fn note(&mut self, name: &str) {
+        self.block.take();
+        self.names = self.names.union(NameSet::of(name));
     }
 
     pub(crate) fn from_parsed(fields: &[httparse::Header<'_>]) -> Self {
@@ -106,20 +172,21 @@ impl Headers {
         Some(trailers).filter(|trailers| !trailers.lines.is_empty())
     }
 
-    pub(crate) fn with_capacity(bytes: usize) -> Self {
-        Self { lines: Vec::with_capacity(bytes), block: OnceLock::new() }
+    /// Makes an empty list with room for so many [bytes](Self::byte_len).
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self { lines: Vec::with_capacity(bytes), ..Self::new() }
     }
 
     /// Adds a field that is known to be well formed.
     pub(crate) fn push(&mut self, name: &str, value: impl AsRef<[u8]>) {
-        self.block.take();
+        self.note(name);
         write_field(&mut self.lines, name, value.as_ref());
     }
 
     /// As [`Self::push`], for a value in parts.
     #[cfg(feature = "handlers")]
     pub(crate) fn push_parts<'a>(&mut self, name: &str, parts: impl IntoIterator<Item = &'a [u8]>) {
-        self.block.take();
+        self.note(name);
         self.lines.extend_from_slice(name.as_bytes());
         self.lines.extend_from_slice(b": ");
         parts.into_iter().for_each(|part| self.lines.extend_from_slice(part));
@@ -129,27 +196,55 @@ impl Headers {
     /// Removes every field of that name.
     pub fn remove(&mut self, name: &str) {
         if self.get(name).is_some() {
-            let all = std::mem::take(self);
-            all.iter()
-                .filter(|field| !field.0.eq_ignore_ascii_case(name))
-                .for_each(|(name, value)| self.push(name, value));
+            self.retain(|own, _| !own.eq_ignore_ascii_case(name));
         }
+    }
+
+    /// Removes the fields for which `keep` is false, in place.
+    pub fn retain(&mut self, mut keep: impl FnMut(&str, &[u8]) -> bool) {
+        self.block.take();
+        let mut kept_bytes = 0;
+        let mut start = 0;
+        while let Some((name, value, length)) = first_field(&self.lines[start..]) {
+            if keep(name, value) {
+                self.lines.copy_within(start..start + length, kept_bytes);
+                kept_bytes += length;
+            }
+            start += length;
+        }
+        self.lines.truncate(kept_bytes);
     }
 
     /// The first value of that name, in any case.
     pub fn get(&self, name: &str) -> Option<&[u8]> {
-        self.iter().find(|field| field.0.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+        self.values(name).next()
+    }
+
+    /// Returns each value of that name, in any case.
+    pub fn values(&self, name: &str) -> impl Iterator<Item = &[u8]> {
+        let lines = if self.names.may_overlap(NameSet::of(name)) { &self.lines[..] } else { &[] };
+        fields(lines).filter(move |field| field.0.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    }
+
+    /// Whether there are no fields.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.lines.is_empty()
+    }
+
+    /// Returns the size of the fields as HTTP/1.1 writes them.
+    pub fn byte_len(&self) -> usize {
+        self.lines.len()
+    }
+
+    #[inline]
+    pub(crate) fn names(&self) -> NameSet {
+        self.names
     }
 
     /// The names and values, in order.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        let mut rest = &self.lines[..];
-        std::iter::from_fn(move || {
-            let line;
-            (line, rest) = rest.split_at(memchr::memchr(b'\n', rest)? + 1);
-            let colon = line.iter().position(|&byte| byte == b':')?;
-            Some((str::from_utf8(&line[..colon]).ok()?, &line[colon + 2..line.len() - 2]))
-        })
+        fields(&self.lines)
     }
 
     #[inline]
@@ -173,6 +268,22 @@ impl Headers {
     pub(crate) fn as_lines(&self) -> &[u8] {
         &self.lines
     }
+}
+
+/// Returns the name and the value in the first of `lines`, and that line's length.
+#[inline]
+fn first_field(lines: &[u8]) -> Option<(&str, &[u8], usize)> {
+    let line = &lines[..=memchr::memchr(b'\n', lines)?];
+    let colon = line.iter().position(|&byte| byte == b':')?;
+    Some((str::from_utf8(&line[..colon]).ok()?, &line[colon + 2..line.len() - 2], line.len()))
+}
+
+fn fields(mut lines: &[u8]) -> impl Iterator<Item = (&str, &[u8])> {
+    std::iter::from_fn(move || {
+        let (name, value, length) = first_field(lines)?;
+        lines = &lines[length..];
+        Some((name, value))
+    })
 }
 
 #[inline]

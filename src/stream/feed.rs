@@ -7,17 +7,22 @@ use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 
-use super::{Pulled, Reader, Sink, Source, Writer};
+use super::budget::{self, Reservation};
+use super::reader::Reader;
+use super::source::{Pulled, Source};
+use super::writer::{Sink, Writer};
+use crate::error::{cancelled, duplicate};
 use crate::proto::headers::Headers;
 use crate::reactor::{Loop, Stored, later};
 
 /// A feed with this much unread asks for no more.
 const FULL_BYTES: usize = 128 << 10;
 
-/// What a chunk counts for beyond its length, so that tiny ones fill the feed too.
-const CHUNK_OVERHEAD_BYTES: usize = 128;
+/// A smaller chunk that has to wait behind another is copied together with its neighbours, since it would
+/// take more memory than it counts for.
+const SMALL_CHUNK_BYTES: usize = 1 << 10;
 
 /// A stream within one loop: what is written to one end is read from the other.
 ///
@@ -27,67 +32,121 @@ pub fn channel() -> (Writer, Reader) {
     (Writer::new(Rc::new(feed)), reader)
 }
 
-pub(crate) fn feed(length: Option<u64>) -> (Feed, Reader) {
-    let shared = Rc::new(Shared::default());
-    (Feed(Rc::clone(&shared)), Reader::new(shared, length))
+/// A stream of `length` bytes, if that is known, for a producer that cannot wait for a callback between chunks.
+pub fn feed(length: Option<u64>) -> (Feed, Reader) {
+    let queue = Rc::new(Queue::default());
+    (Feed(Rc::clone(&queue)), Reader::new(queue, length))
 }
 
-/// The producer's end. Dropping it before [`Feed::end`] is an error for the reader.
-pub(crate) struct Feed(Rc<Shared>);
+/// The producer's end of a [`feed`]. It is to pause while that [is full](Self::is_full), and what is unread
+/// counts against the [budget](super::set_budget). Dropping it before [`Feed::end`] is an error for the reader.
+pub struct Feed(Rc<Queue>);
 
 #[derive(Default)]
-struct Shared(RefCell<State>);
+struct Queue(RefCell<State>);
 
 #[derive(Default)]
 struct State {
     chunks: VecDeque<Bytes>,
-    weight: usize,
+    /// Small chunks that come after `chunks`.
+    gathered: BytesMut,
+    unread: Reservation,
+    /// What the consumer last said that it can take.
+    room_bytes: Option<usize>,
     ended: bool,
     failure: Option<io::Error>,
     trailers: Option<Box<Headers>>,
     abandoned: bool,
     asked: bool,
+    is_request_body: bool,
     consumer: Option<Stored<Pulled>>,
+    watcher: Option<Box<Stored<io::Error>>>,
     producer: Option<Stored<()>>,
     /// The producer waits for room, and not just to hear that the reader has gone.
     awaits_room: bool,
 }
 
+impl State {
+    fn push(&mut self, chunk: Bytes) {
+        let waits = self.unread.bytes() > 0;
+        self.unread.resize(self.unread.bytes() + chunk.len());
+        let is_gathered = waits && chunk.len() < SMALL_CHUNK_BYTES;
+        if is_gathered {
+            self.gathered.extend_from_slice(&chunk);
+        }
+        if !self.gathered.is_empty() && (!is_gathered || self.gathered.len() >= 16 * SMALL_CHUNK_BYTES) {
+            self.chunks.push_back(std::mem::take(&mut self.gathered).freeze());
+        }
+        if !is_gathered {
+            self.chunks.push_back(chunk);
+        }
+    }
+
+    fn pop(&mut self) -> Bytes {
+        let chunk = self.chunks.pop_front().unwrap_or_else(|| std::mem::take(&mut self.gathered).freeze());
+        self.unread.resize(self.unread.bytes() - chunk.len());
+        chunk
+    }
+
+    fn capacity(&self) -> usize {
+        if budget::is_tight() { 1 } else { self.room_bytes.unwrap_or(FULL_BYTES).clamp(1, FULL_BYTES) }
+    }
+
+    fn is_full(&self) -> bool {
+        self.unread.bytes() >= self.capacity()
+    }
+}
+
 impl Feed {
+    /// Adds a chunk, full or not.
     pub fn push(&self, chunk: Bytes) {
         let mut state = self.0.0.borrow_mut();
         if !chunk.is_empty() && !state.abandoned && !state.ended {
-            state.weight += chunk.len() + CHUNK_OVERHEAD_BYTES;
-            state.chunks.push_back(chunk);
+            state.push(chunk);
             drop(state);
             self.0.deliver();
         }
     }
 
-    /// The reader sees `result` after the chunks that are queued. Only the first call counts.
+    /// Ends the stream. The reader sees `result` after the chunks that are queued. Only the first call counts.
     pub fn end(&self, result: io::Result<()>) {
         self.0.end(result);
         let _producer = self.0.0.borrow_mut().producer.take();
     }
 
-    /// Ends it cleanly.
+    /// Ends the stream cleanly.
     pub fn end_with(&self, trailers: Option<Headers>) {
         if let Some(trailers) = trailers {
-            self.0.0.borrow_mut().trailers = Some(Box::new(trailers));
+            self.set_trailers(trailers);
         }
         self.end(Ok(()));
     }
 
+    /// Whether the reader is so far behind that no more should be fetched.
     pub fn is_full(&self) -> bool {
-        self.0.0.borrow().weight >= FULL_BYTES
+        self.0.0.borrow().is_full()
     }
 
-    /// The reader was dropped.
+    /// Returns how many bytes it takes to make the feed full when it is empty.
+    pub fn capacity(&self) -> usize {
+        self.0.0.borrow().capacity()
+    }
+
+    /// Returns how many bytes wait for the reader.
+    pub fn unread_bytes(&self) -> usize {
+        self.0.0.borrow().unread.bytes()
+    }
+
+    pub(crate) fn mark_as_request_body(&self) {
+        self.0.0.borrow_mut().is_request_body = true;
+    }
+
+    /// Whether the reader was dropped.
     pub fn is_abandoned(&self) -> bool {
         self.0.0.borrow().abandoned
     }
 
-    /// The reader has been read from.
+    /// Whether the reader has been read from.
     pub fn was_asked(&self) -> bool {
         self.0.0.borrow().asked
     }
@@ -134,44 +193,49 @@ impl Drop for Feed {
 
 // Nothing here is borrowed while a callback is handed to `later`, which may drop it, and the reader or
 // the feed with it.
-impl Shared {
+impl Queue {
     fn end(&self, result: io::Result<()>) {
         let mut state = self.0.borrow_mut();
-        if !std::mem::replace(&mut state.ended, true) {
-            state.failure = result.err();
+        if std::mem::replace(&mut state.ended, true) {
+            return;
         }
+        state.failure = result.err();
+        let watcher = state.watcher.take();
+        let unnoticed = state.failure.as_ref().filter(|_| state.consumer.is_none()).map(duplicate);
         drop(state);
+        if let (Some(watcher), Some(failure)) = (watcher, unnoticed) {
+            later(|lp| watcher.call(lp, failure));
+        }
         self.deliver();
     }
 
     fn deliver(&self) {
         let mut state = self.0.borrow_mut();
-        let ready = state.ended || !state.chunks.is_empty();
-        let Some(consumer) = state.consumer.take_if(|_| ready) else { return };
-        let pulled = match state.chunks.pop_front() {
-            Some(chunk) => {
-                state.weight -= chunk.len() + CHUNK_OVERHEAD_BYTES;
-                Ok(Some(chunk))
-            }
-            None => state.failure.take().map_or(Ok(None), Err),
-        };
+        let has_chunk = state.unread.bytes() > 0;
+        if !has_chunk && !state.ended {
+            return;
+        }
+        let Some(consumer) = state.consumer.take() else { return };
+        let pulled =
+            if has_chunk { Ok(Some(state.pop())) } else { state.failure.take().map_or(Ok(None), Err) };
         drop(state);
         later(|lp| consumer.call(lp, pulled));
     }
 
     fn wake_producer(&self) {
         let mut state = self.0.borrow_mut();
-        let due = state.abandoned || (state.awaits_room && state.weight < FULL_BYTES);
+        let due = state.abandoned || (state.awaits_room && !state.is_full());
         let Some(producer) = state.producer.take_if(|_| due) else { return };
         drop(state);
         later(|lp| producer.call(lp, ()));
     }
 }
 
-impl Source for Shared {
+impl Source for Queue {
     fn pull(self: Rc<Self>, _: &mut Loop, done: Stored<Pulled>) {
         let mut state = self.0.borrow_mut();
-        (state.asked, state.consumer) = (true, Some(done));
+        state.asked = true;
+        state.consumer = Some(done);
         drop(state);
         self.deliver();
         self.wake_producer();
@@ -179,8 +243,21 @@ impl Source for Shared {
 
     fn take_whole(&self) -> Option<Bytes> {
         let mut state = self.0.borrow_mut();
-        (state.ended && state.failure.is_none() && state.trailers.is_none() && state.chunks.len() <= 1)
-            .then(|| state.chunks.pop_front().unwrap_or_default())
+        let pieces = state.chunks.len() + usize::from(!state.gathered.is_empty());
+        let is_whole = state.ended && state.failure.is_none() && state.trailers.is_none() && pieces <= 1;
+        is_whole.then(|| state.pop())
+    }
+
+    fn set_room(&self, bytes: usize) {
+        self.0.borrow_mut().room_bytes = Some(bytes);
+    }
+
+    fn is_request_body(&self) -> bool {
+        self.0.borrow().is_request_body
+    }
+
+    fn on_failure(&self, wake: Stored<io::Error>) {
+        let _earlier = self.0.borrow_mut().watcher.replace(Box::new(wake));
     }
 
     fn take_trailers(&self) -> Option<Headers> {
@@ -188,13 +265,15 @@ impl Source for Shared {
     }
 
     fn cancel(self: Rc<Self>, _: &mut Loop) {
-        self.end(Err(crate::error::cancelled()));
+        self.end(Err(cancelled()));
     }
 
     fn abandon(self: Rc<Self>) {
         let mut state = self.0.borrow_mut();
-        (state.abandoned, state.weight) = (true, 0);
+        state.abandoned = true;
+        state.unread.resize(0);
         state.chunks.clear();
+        state.gathered = BytesMut::new();
         let _consumer = state.consumer.take();
         drop(state);
         self.wake_producer();
@@ -209,6 +288,12 @@ impl Sink for Feed {
             self.on_demand(move |lp| done.call(lp, this.outcome()));
         } else {
             done.call_soon(lp, self.outcome());
+        }
+    }
+
+    fn set_trailers(&self, trailers: Headers) {
+        if !trailers.is_empty() {
+            self.0.0.borrow_mut().trailers = Some(Box::new(trailers));
         }
     }
 

@@ -10,13 +10,17 @@
 //! # }
 //! ```
 
+pub(crate) mod budget;
 mod feed;
+mod pipe;
 mod reader;
+mod source;
+mod transform;
 mod writer;
 
-pub use feed::channel;
-pub(crate) use feed::{Feed, feed};
+pub use budget::{Reservation, buffered_bytes, set_budget};
+pub use feed::{Feed, channel, feed};
 pub use reader::{Flowing, Reader, Trailers};
-pub(crate) use reader::{Pulled, Source};
-pub(crate) use writer::Sink;
-pub use writer::Writer;
+pub use source::{Pulled, Source};
+pub use transform::Transform;
+pub use writer::{Sink, Writer};

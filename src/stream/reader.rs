@@ -1,48 +1,26 @@
 //! The reading end of a stream, and the usual ways to consume one.
 
-use std::cell::Cell;
 use std::io;
 use std::panic::Location;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use http::StatusCode;
 
-use super::{Writer, feed};
-use crate::error::cancelled;
+use super::source::{Pulled, Source, Whole};
+use crate::error::{RequestError, cancelled};
 use crate::proto::headers::Headers;
 use crate::reactor::{Callback, Loop, OpId, Site, Stored};
 
-/// The next chunk, which is not empty, or `None` at the end.
-pub(crate) type Pulled = io::Result<Option<Bytes>>;
-
-pub(crate) trait Source {
-    /// Called again only after `done` has run, which it must not do inside this call.
-    fn pull(self: Rc<Self>, lp: &mut Loop, done: Stored<Pulled>);
-
-    /// All that is left, if that has come already and in one piece.
-    fn take_whole(&self) -> Option<Bytes> {
-        None
-    }
-
-    fn take_trailers(&self) -> Option<Headers> {
-        None
-    }
-
-    /// Makes a pull that is pending end soon, if it could wait for ever.
-    fn cancel(self: Rc<Self>, _: &mut Loop) {}
-
-    /// The reader was dropped. A pull that is pending need not complete.
-    fn abandon(self: Rc<Self>) {}
-}
-
 /// A stream of bytes to read: a body, a file, a socket. Dropping it tells the source to stop.
 pub struct Reader {
-    source: Rc<dyn Source>,
+    pub(super) source: Rc<dyn Source>,
     length: Option<u64>,
 }
 
 impl Reader {
-    pub(crate) fn new(source: Rc<dyn Source>, length: Option<u64>) -> Self {
+    /// Makes a stream of what `source` yields, which is `length` bytes if that is known.
+    pub fn new(source: Rc<dyn Source>, length: Option<u64>) -> Self {
         Self { source, length }
     }
 
@@ -63,16 +41,30 @@ impl Reader {
         Trailers(Rc::clone(&self.source))
     }
 
-    /// All of the stream, if that has come already, in one piece and without trailers.
-    #[cfg(feature = "handlers")]
-    pub(crate) fn take_whole(&self) -> Option<Bytes> {
+    /// Takes all of the stream, if that has come already, in one piece and without trailers.
+    pub fn take_whole(&self) -> Option<Bytes> {
         self.source.take_whole()
     }
 
-    /// Reads without giving up the reader, for an owner that may have to drop it in mid-read.
+    /// Tells the source how many bytes can be taken now, so that it fetches little more than that.
+    pub fn set_room(&self, bytes: usize) {
+        self.source.set_room(bytes);
+    }
+
+    /// Whether the stream waits only for a disk.
+    pub fn reads_a_disk(&self) -> bool {
+        self.source.reads_a_disk()
+    }
+
+    /// Reads without giving up the reader, for an owner that may have to drop it in mid-read. It must not
+    /// be called again before `done` has run.
     #[track_caller]
-    pub(crate) fn pull(&self, lp: &mut Loop, done: impl Callback<Pulled>) {
-        Rc::clone(&self.source).pull(lp, Stored::new(done));
+    pub fn pull(&self, lp: &mut Loop, done: impl Callback<Pulled>) {
+        self.source().pull(lp, Stored::new(done));
+    }
+
+    pub(crate) fn source(&self) -> Rc<dyn Source> {
+        Rc::clone(&self.source)
     }
 
     /// Reads the next chunk, and gives the reader back with it. `None` is the end.
@@ -122,8 +114,14 @@ impl Reader {
     /// [`FileTooLarge`](io::ErrorKind::FileTooLarge), at once if the length is known.
     #[track_caller]
     pub fn collect(self, lp: &mut Loop, limit: usize, done: impl Callback<io::Result<Bytes>>) -> OpId {
-        let too_large =
-            move || io::Error::new(io::ErrorKind::FileTooLarge, format!("the body is over {limit} bytes"));
+        let is_request_body = self.source.is_request_body();
+        let too_large = move || {
+            let problem = format!("the body is over {limit} bytes");
+            if is_request_body {
+                return RequestError::new(StatusCode::PAYLOAD_TOO_LARGE, problem).into();
+            }
+            io::Error::new(io::ErrorKind::FileTooLarge, problem)
+        };
         if self.length.is_some_and(|length| length > limit as u64) {
             return lp.fail(too_large(), done);
         }
@@ -134,22 +132,6 @@ impl Reader {
             (all.len() + chunk.len() <= limit).then(|| all.extend_from_slice(&chunk)).ok_or_else(too_large)
         };
         self.try_on_data(Vec::new(), gather).on_end(lp, |lp, all| done(lp, all.map(Into::into)))
-    }
-
-    /// Copies the stream to `writer` at the writer's pace, finishes that, and reports the bytes copied.
-    /// If either side fails, the other is dropped.
-    #[track_caller]
-    pub fn pipe(self, lp: &mut Loop, writer: Writer, done: impl Callback<io::Result<u64>>) -> OpId {
-        let pipe = Rc::new(Pipe { copied: Cell::new(0), done: Cell::new(None) });
-        let (on_cancel, source, sink) = (Rc::clone(&pipe), Rc::downgrade(&self.source), writer.sink());
-        let id = lp.cancellable(move |lp| {
-            source.upgrade().into_iter().for_each(|source| source.cancel(lp));
-            sink.upgrade().into_iter().for_each(|sink| sink.abort());
-            on_cancel.end(lp, Err(cancelled()));
-        });
-        pipe.done.set(Some((id, Stored::new(done))));
-        pipe.read(lp, self, writer, id);
-        id
     }
 }
 
@@ -172,10 +154,8 @@ impl Drop for Reader {
 impl<B: Into<Bytes>> From<B> for Reader {
     fn from(bytes: B) -> Self {
         let bytes = bytes.into();
-        let (feed, reader) = feed(Some(bytes.len() as u64));
-        feed.push(bytes);
-        feed.end(Ok(()));
-        reader
+        let length = bytes.len() as u64;
+        Self::new(Rc::new(Whole(bytes.into())), Some(length))
     }
 }
 
@@ -215,37 +195,5 @@ impl<S: 'static> Flowing<S> {
             }
         };
         source.pull(lp, Stored::at(site, step));
-    }
-}
-
-struct Pipe {
-    copied: Cell<u64>,
-    done: Cell<Option<(OpId, Stored<io::Result<u64>>)>>,
-}
-
-impl Pipe {
-    fn read(self: Rc<Self>, lp: &mut Loop, reader: Reader, writer: Writer, id: OpId) {
-        reader.read(lp, move |lp, read| match read {
-            _ if !lp.is_pending(id) => {}
-            Ok(Some((chunk, reader))) => self.write(lp, chunk, reader, writer, id),
-            Ok(None) => writer.finish(lp, move |lp, finished| self.end(lp, finished)),
-            Err(error) => self.end(lp, Err(error)),
-        });
-    }
-
-    fn write(self: Rc<Self>, lp: &mut Loop, chunk: Bytes, reader: Reader, writer: Writer, id: OpId) {
-        self.copied.update(|copied| copied + chunk.len() as u64);
-        writer.write(lp, chunk, move |lp, written| match written {
-            _ if !lp.is_pending(id) => {}
-            Ok(writer) => self.read(lp, reader, writer, id),
-            Err(error) => self.end(lp, Err(error)),
-        });
-    }
-
-    fn end(&self, lp: &mut Loop, outcome: io::Result<()>) {
-        if let Some((id, done)) = self.done.take() {
-            lp.settle(id);
-            done.call(lp, outcome.map(|()| self.copied.get()));
-        }
     }
 }

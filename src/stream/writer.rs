@@ -5,15 +5,23 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use crate::proto::headers::Headers;
 use crate::reactor::{Callback, Loop, Stored};
 
+/// A consumer of chunks, which [`Writer::new`] makes a stream of.
+///
 /// Each call is made only after the last one's `done` has run, which it must not do inside the call.
-pub(crate) trait Sink {
+pub trait Sink {
+    /// Takes `chunk`, and calls `done` when there is room for more.
     fn push(self: Rc<Self>, lp: &mut Loop, chunk: Bytes, done: Stored<io::Result<()>>);
 
+    /// Takes the fields that follow the last chunk, just before `finish`. Only a body has a place for them.
+    fn set_trailers(&self, _trailers: Headers) {}
+
+    /// Ends the stream cleanly.
     fn finish(self: Rc<Self>, lp: &mut Loop, done: Stored<io::Result<()>>);
 
-    /// The writer was dropped unfinished, or given up. A call that is pending need not complete.
+    /// Notes that the writer was dropped unfinished, or given up. A call that is pending need not complete.
     fn abort(self: Rc<Self>) {}
 }
 
@@ -24,7 +32,8 @@ pub(crate) trait Sink {
 pub struct Writer(Option<Rc<dyn Sink>>);
 
 impl Writer {
-    pub(crate) fn new(sink: Rc<dyn Sink>) -> Self {
+    /// Makes a stream that `sink` consumes.
+    pub fn new(sink: Rc<dyn Sink>) -> Self {
         Self(Some(sink))
     }
 
@@ -48,6 +57,15 @@ impl Writer {
     #[track_caller]
     pub fn finish(mut self, lp: &mut Loop, done: impl Callback<io::Result<()>>) {
         self.0.take().expect("taken only here").finish(lp, Stored::new(done));
+    }
+
+    /// Ends the stream with trailer fields, which reach the other side if it is the body of a message.
+    #[track_caller]
+    pub fn finish_with(self, lp: &mut Loop, trailers: Headers, done: impl Callback<io::Result<()>>) {
+        if let Some(sink) = &self.0 {
+            sink.set_trailers(trailers);
+        }
+        self.finish(lp, done);
     }
 }
 
