@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::fmt;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 /// A decoded path with no `.`, `..` or empty segment and no NUL, so it cannot lead out of a directory.
 ///
@@ -23,43 +23,46 @@ impl fmt::Display for InvalidPath {
 
 impl Error for InvalidPath {}
 
+impl InvalidPath {
+    /// Whether the path has a `%2F`, which can be a part of an application's URL but never of a file's name.
+    pub fn is_escaped_slash(self) -> bool {
+        self == ESCAPED_SLASH
+    }
+}
+
 const RELATIVE: InvalidPath = InvalidPath("does not start with a slash");
 const CLIMBS: InvalidPath = InvalidPath("climbs above the top");
+const ESCAPED_SLASH: InvalidPath = InvalidPath("has an escaped slash");
+const BROKEN_ESCAPE: InvalidPath = InvalidPath("has a % without two hex digits");
+const NUL: InvalidPath = InvalidPath("has a NUL");
 
 impl<'a> CleanPath<'a> {
     /// Decodes `raw` once and resolves its segments. `scratch` holds the result if it differs from `raw`.
     ///
     /// # Errors
     /// For a broken escape, an escaped slash or NUL, or a `..` that climbs above the top.
+    #[inline]
     pub fn new(raw: &'a str, scratch: &'a mut Vec<u8>) -> Result<Self, InvalidPath> {
-        let raw = raw.as_bytes();
-        let segments = raw.strip_prefix(b"/").ok_or(RELATIVE)?;
-        let needs_work = |(before, byte): (&u8, &u8)| {
-            matches!(byte, b'%' | 0) | ((*before == b'/') & matches!(byte, b'/' | b'.'))
-        };
-        if !raw.iter().zip(segments).fold(false, |any, pair| any | needs_work(pair)) {
-            return Ok(Self(raw));
+        let bytes = raw.as_bytes();
+        if bytes.starts_with(b"/") && !has_pair(bytes, |before, byte| is_coded(byte) | is_odd(before, byte)) {
+            return Ok(Self(bytes));
         }
-        scratch.clear();
-        for segment in segments.split(|&byte| byte == b'/') {
-            if scratch.last() != Some(&b'/') {
-                scratch.push(b'/');
-            }
-            let start = scratch.len();
-            decode(segment, scratch)?;
-            if scratch[start..].contains(&b'/') {
-                return Err(InvalidPath("has an escaped slash"));
-            }
-            match &scratch[start..] {
-                b"." => scratch.truncate(start),
-                b".." => {
-                    let parent = scratch[..start - 1].iter().rposition(|&byte| byte == b'/');
-                    scratch.truncate(parent.ok_or(CLIMBS)? + 1);
-                }
-                _ => {}
-            }
+        match Self::with_escaped_slashes(raw, scratch)? {
+            (_, true) => Err(ESCAPED_SLASH),
+            (path, false) => Ok(path),
         }
-        Ok(Self(scratch))
+    }
+
+    /// As [`new`](Self::new), but an escaped slash stays in its segment as `%2F`. Also returns whether there is one.
+    pub(crate) fn with_escaped_slashes(
+        raw: &str,
+        scratch: &'a mut Vec<u8>,
+    ) -> Result<(Self, bool), InvalidPath> {
+        let escaped = decode(raw, b"%2F", scratch)?;
+        if has_pair(scratch, is_odd) {
+            resolve(scratch)?;
+        }
+        Ok((Self(scratch), escaped.slash))
     }
 
     /// Every way in which servers are known to read `raw`, decoded; none if they all agree. A request that is
@@ -71,45 +74,43 @@ impl<'a> CleanPath<'a> {
     /// # Errors
     /// For a broken escape, a NUL, or a `..` that climbs above the top or stands with an escaped separator.
     pub fn readings(raw: &str) -> Result<Vec<Vec<u8>>, InvalidPath> {
-        let segments = raw.as_bytes().strip_prefix(b"/").ok_or(RELATIVE)?;
-        let has = |bytes: &[u8]| segments.iter().any(|byte| bytes.contains(byte));
-        let (has_escapes, has_doubles) = (has(b"%\0"), raw.contains("//"));
-        if !(has(b"%\0\\;") || has_doubles || raw.contains("/.")) {
+        Self::starts_of_readings(raw, usize::MAX)
+    }
+
+    /// As [`readings`](Self::readings), but each may end anywhere after its first `wanted_bytes`.
+    pub(crate) fn starts_of_readings(raw: &str, wanted_bytes: usize) -> Result<Vec<Vec<u8>>, InvalidPath> {
+        let is_unclear =
+            |before, byte| is_coded(byte) | is_odd(before, byte) | (byte == b'\\') | (byte == b';');
+        if raw.starts_with('/') && !has_pair(raw.as_bytes(), is_unclear) {
             return Ok(Vec::new());
         }
-        let decoded = |segment| {
-            let mut bytes = Vec::new();
-            decode(segment, &mut bytes).map(|()| bytes)
-        };
-        let mut texts = vec![Vec::new(); 1 + usize::from(has_escapes)];
-        for segment in segments.split(|&byte| byte == b'/').map(decoded) {
-            for byte in [None].into_iter().chain(segment?.into_iter().map(Some)) {
-                match byte {
-                    Some(b'/') => {
-                        texts.iter_mut().zip([&b"%2F"[..], b"/"]).for_each(|(text, slash)| text.extend(slash))
-                    }
-                    byte => texts.iter_mut().for_each(|text| text.push(byte.unwrap_or(b'/'))),
+        let mut text = Vec::new();
+        let escaped = decode(raw, b"%2F", &mut text)?;
+        let mut texts = vec![text];
+        if escaped.slash {
+            decode(raw, b"/", texts.push_mut(Vec::new()))?;
+        }
+        // A URL parser takes what follows two slashes for a host.
+        if raw[1..].starts_with(['/', '\\']) {
+            texts.push(after_host(&texts[0]));
+        }
+        let climbs = texts.iter().any(|text| has_parent_segment(text));
+        // A server may tell these from their plain forms, and each way to do so moves where a `..` lands.
+        if climbs && escaped.separator {
+            return Err(InvalidPath("has both a `..` and an escaped separator"));
+        }
+        // Only a `..` lets the end of a path change its start.
+        let wanted_bytes = if climbs { usize::MAX } else { wanted_bytes };
+        let mut readings = Vec::new();
+        for text in &texts {
+            for habits in Habits::that_matter(text) {
+                let reading = habits.read(text, wanted_bytes)?;
+                if !readings.contains(&reading) {
+                    readings.push(reading);
                 }
             }
         }
-        // A URL parser takes what follows two slashes for a host.
-        let is_slash = |byte: &u8| b"/\\".contains(byte);
-        if segments.first().is_some_and(is_slash) {
-            let after_host = texts[0].iter().copied().skip_while(is_slash).skip_while(|byte| !is_slash(byte));
-            texts.push(std::iter::once(b'/').chain(after_host.skip(1)).collect());
-        }
-        // A server may tell these from their plain forms, and each way to do so moves where a `..` lands.
-        let is_separator =
-            |escape: &[u8]| [b"%2f", b"%3b", b"%5c"].iter().any(|known| escape.eq_ignore_ascii_case(*known));
-        let mut names = texts.iter().flat_map(|text| text.split(|byte| is_slash(byte) || *byte == b';'));
-        if segments.windows(3).any(is_separator) && names.any(|name| name == b"..") {
-            return Err(InvalidPath("has both a `..` and an escaped separator"));
-        }
-        let habits = (0..16).map(|bits: u8| [1, 2, 4, 8].map(|bit| bits & bit != 0));
-        let each = texts.iter().flat_map(|text| habits.clone().map(|habits| read_as(text, habits)));
-        let mut readings = each.collect::<Result<Vec<_>, _>>()?;
         readings.sort_unstable();
-        readings.dedup();
         Ok(readings)
     }
 
@@ -143,33 +144,169 @@ impl OwnedPath {
     }
 }
 
-fn read_as(
-    text: &[u8],
-    [backslashes, parameters, merges, resolves]: [bool; 4],
-) -> Result<Vec<u8>, InvalidPath> {
-    let mut path = Vec::with_capacity(text.len());
-    for segment in text[1..].split(|&byte| byte == b'/' || (backslashes && byte == b'\\')) {
-        match segment.split(|&byte| parameters && byte == b';').next().unwrap_or_default() {
-            b"" if merges => {}
-            b"." if resolves => {}
-            b".." if resolves => path.truncate(memchr::memrchr(b'/', &path).ok_or(CLIMBS)?),
-            name => path.extend(b"/".iter().chain(name)),
-        }
-    }
-    Ok(path)
+/// Whether `holds` for any two neighbours. It has no early exit, so that it compiles to vector instructions.
+#[inline(always)]
+fn has_pair(text: &[u8], holds: impl Fn(u8, u8) -> bool) -> bool {
+    let later = text.get(1..).unwrap_or_default();
+    text.iter().zip(later).fold(false, |any, (&before, &byte)| any | holds(before, byte))
 }
 
-fn decode(segment: &[u8], out: &mut Vec<u8>) -> Result<(), InvalidPath> {
-    let is_escape =
-        |at: usize| segment.get(at + 1..at + 3).is_some_and(|hex| hex.iter().all(u8::is_ascii_hexdigit));
-    if !memchr::memchr_iter(b'%', segment).all(is_escape) {
-        return Err(InvalidPath("has a % without two hex digits"));
+/// Whether decoding would change or refuse the byte.
+#[inline(always)]
+fn is_coded(byte: u8) -> bool {
+    (byte == b'%') | (byte == 0)
+}
+
+/// Whether two bytes start a segment that may be empty, `.` or `..`.
+#[inline(always)]
+fn is_odd(before: u8, byte: u8) -> bool {
+    (before == b'/') & ((byte == b'/') | (byte == b'.'))
+}
+
+#[inline(always)]
+fn is_separator(byte: u8) -> bool {
+    (byte == b'/') | (byte == b'\\') | (byte == b';')
+}
+
+fn has_parent_segment(text: &[u8]) -> bool {
+    has_pair(text, |before, byte| (before == b'.') & (byte == b'.'))
+        && text.split(|&byte| is_separator(byte)).any(|name| name == b"..")
+}
+
+/// The path that is left of `text` if its first name is a host.
+fn after_host(text: &[u8]) -> Vec<u8> {
+    let slashes = text.iter().take_while(|byte| b"/\\".contains(byte)).count();
+    let host = &text[slashes..];
+    let rest = memchr::memchr2(b'/', b'\\', host).map_or(&[][..], |end| &host[end + 1..]);
+    [b"/", rest].concat()
+}
+
+/// What a path had in escaped form.
+#[derive(Default)]
+struct Escaped {
+    slash: bool,
+    /// A slash, a backslash or a semicolon.
+    separator: bool,
+}
+
+/// Replaces `out` with the decoded `raw`, in which each escaped slash becomes `slash`.
+fn decode(raw: &str, slash: &[u8], out: &mut Vec<u8>) -> Result<Escaped, InvalidPath> {
+    let mut rest = raw.as_bytes();
+    let mut escaped = Escaped::default();
+    rest.starts_with(b"/").ok_or(RELATIVE)?;
+    out.clear();
+    out.reserve(rest.len());
+    let digit = |byte: u8| char::from(byte).to_digit(16).ok_or(BROKEN_ESCAPE);
+    loop {
+        match *rest {
+            [] => return Ok(escaped),
+            [0, ..] | [b'%', b'0', b'0', ..] => return Err(NUL),
+            [b'%', high, low, ref after @ ..] => {
+                let byte = (digit(high)? << 4 | digit(low)?) as u8;
+                escaped.separator |= is_separator(byte);
+                if byte == b'/' {
+                    escaped.slash = true;
+                    out.extend_from_slice(slash);
+                } else {
+                    out.push(byte);
+                }
+                rest = after;
+            }
+            [b'%', ..] => return Err(BROKEN_ESCAPE),
+            _ => {
+                let (plain, after) = rest.split_at(memchr::memchr2(b'%', 0, rest).unwrap_or(rest.len()));
+                out.extend_from_slice(plain);
+                rest = after;
+            }
+        }
     }
-    let start = out.len();
-    out.extend(percent_decode(segment));
-    match memchr::memchr(0, &out[start..]) {
-        Some(_) => Err(InvalidPath("has a NUL")),
-        None => Ok(()),
+}
+
+/// Takes the empty, `.` and `..` segments out of a decoded path. If the last is one, a final slash remains.
+fn resolve(path: &mut Vec<u8>) -> Result<(), InvalidPath> {
+    let mut kept = 0;
+    let mut start = 0;
+    let mut is_directory = false;
+    while start < path.len() {
+        let end = start + 1 + path[start + 1..].iter().take_while(|&&byte| byte != b'/').count();
+        is_directory = true;
+        match &path[start + 1..end] {
+            b"" | b"." => {}
+            b".." => kept = memchr::memrchr(b'/', &path[..kept]).ok_or(CLIMBS)?,
+            _ => {
+                if kept != start {
+                    path.copy_within(start..end, kept);
+                }
+                kept += end - start;
+                is_directory = false;
+            }
+        }
+        start = end;
+    }
+    path.truncate(kept);
+    if is_directory {
+        path.push(b'/');
+    }
+    Ok(())
+}
+
+/// One server's way of reading a decoded path, as a set of bits.
+#[derive(Clone, Copy)]
+struct Habits(u8);
+
+impl Habits {
+    const SPLITS_AT_BACKSLASHES: u8 = 1;
+    const DROPS_PARAMETERS: u8 = 2;
+    const MERGES_SLASHES: u8 = 4;
+    const RESOLVES_DOTS: u8 = 8;
+
+    /// Every combination of the habits that could change `text`.
+    fn that_matter(text: &[u8]) -> impl Iterator<Item = Self> + use<> {
+        let has_empty_segment = text.last().is_some_and(|&last| is_separator(last))
+            || has_pair(text, |before, byte| is_separator(before) & is_separator(byte));
+        let has_dot_name = has_pair(text, |before, byte| is_separator(before) & (byte == b'.'));
+        let matter = [
+            (Self::SPLITS_AT_BACKSLASHES, memchr::memchr(b'\\', text).is_some()),
+            (Self::DROPS_PARAMETERS, memchr::memchr(b';', text).is_some()),
+            (Self::MERGES_SLASHES, has_empty_segment),
+            (Self::RESOLVES_DOTS, has_dot_name),
+        ];
+        let mask: u8 = matter.iter().filter(|(_, matters)| *matters).map(|(habit, _)| habit).sum();
+        (0..=mask).filter(move |bits| bits & !mask == 0).map(Self)
+    }
+
+    fn has(self, habit: u8) -> bool {
+        self.0 & habit != 0
+    }
+
+    /// Reads `text`, until more than `wanted_bytes` are known.
+    fn read(self, text: &[u8], wanted_bytes: usize) -> Result<Vec<u8>, InvalidPath> {
+        let other_slash = if self.has(Self::SPLITS_AT_BACKSLASHES) { b'\\' } else { b'/' };
+        let ends = memchr::memchr2_iter(b'/', other_slash, text).skip(1).chain([text.len()]);
+        let mut path = Vec::new();
+        let mut start = 1;
+        for end in ends {
+            let mut name = &text[start..end];
+            start = end + 1;
+            if self.has(Self::DROPS_PARAMETERS) {
+                name = &name[..memchr::memchr(b';', name).unwrap_or(name.len())];
+            }
+            match name {
+                b"" if self.has(Self::MERGES_SLASHES) => {}
+                b"." if self.has(Self::RESOLVES_DOTS) => {}
+                b".." if self.has(Self::RESOLVES_DOTS) => {
+                    path.truncate(memchr::memrchr(b'/', &path).ok_or(CLIMBS)?)
+                }
+                _ => {
+                    path.push(b'/');
+                    path.extend_from_slice(&name[..name.len().min(wanted_bytes)]);
+                }
+            }
+            if path.len() > wanted_bytes {
+                break;
+            }
+        }
+        Ok(path)
     }
 }
 
@@ -200,6 +337,8 @@ pub const PLAIN: &AsciiSet =
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -224,6 +363,20 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded(4000))]
+
+        #[test]
+        fn the_readings_are_those_of_every_habit(raw in r"/(/|\.|\.\.|a|bc|%2e|%2f|%3b|%20|;|\\){0,12}", wanted in 0..9usize) {
+            let Ok(readings) = CleanPath::readings(&raw) else { return Ok(()) };
+            let mut text = Vec::new();
+            decode(&raw, b"%2F", &mut text).unwrap();
+            for habits in (0..16).map(Habits).filter(|_| !readings.is_empty()) {
+                prop_assert!(readings.contains(&habits.read(&text, usize::MAX).unwrap()));
+            }
+            let starts = |readings: Vec<Vec<u8>>| {
+                BTreeSet::from_iter(readings.iter().map(|reading| reading[..reading.len().min(wanted + 1)].to_vec()))
+            };
+            prop_assert_eq!(starts(CleanPath::starts_of_readings(&raw, wanted).unwrap()), starts(readings));
+        }
 
         #[test]
         fn a_clean_path_has_only_plain_segments(raw in r"/(/|\.|\.\.|a|%2e|%2E|%2f|%25|%00|%ff|%|\\){0,12}") {
