@@ -1,6 +1,7 @@
 //! Password files as Apache's `htpasswd` writes them. All of this blocks.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
 use std::path::Path;
 
@@ -8,28 +9,42 @@ use md5::{Digest, Md5};
 use sha_crypt::{PasswordVerifier, ShaCrypt};
 use subtle::ConstantTimeEq;
 
-/// Hashes, by user.
-pub(super) type Users = HashMap<String, String>;
-
-pub(super) fn read(path: &Path) -> io::Result<Users> {
-    super::file::read(path, "password", parse)
+/// The users of a password file.
+#[derive(Default)]
+pub(super) struct Users {
+    /// `None` for a user whose hash cannot be used, as when it is locked with a `!`.
+    hashes: HashMap<Vec<u8>, Option<String>>,
+    /// The hash to try for a name that does not exist, which so takes as long to refuse as one that does.
+    decoy: Option<String>,
 }
 
-fn parse(text: &str) -> io::Result<Users> {
-    let mut users = Users::new();
-    for (line, number) in super::file::lines(text) {
-        let mut fields = line.split(':').map(str::trim);
-        let (user, hash) = (fields.next().unwrap_or_default(), fields.next().unwrap_or_default());
-        let problem = if Scheme::of(hash).is_none() {
-            "is not USER:HASH with a bcrypt, apr1 or SHA-2 hash; make it with `htpasswd -B`"
-        } else if users.insert(user.into(), hash.into()).is_some() {
-            "names a user for the second time"
-        } else {
-            continue;
-        };
-        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("line {number} {problem}")));
+impl Users {
+    /// Adds the users of a file. Returns a message about any bad line.
+    pub fn read(&mut self, path: &Path) -> io::Result<Option<String>> {
+        super::file::read(path, "password", |line| self.add(line))
     }
-    Ok(users)
+
+    /// The first line for a name counts, as in Apache and nginx.
+    fn add(&mut self, line: &[u8]) -> Result<(), &'static str> {
+        let mut fields = line.split(|&byte| byte == b':').map(<[u8]>::trim_ascii);
+        let Entry::Vacant(entry) = self.hashes.entry(fields.next().unwrap_or_default().into()) else {
+            return Err("names a user for the second time");
+        };
+        let hash = fields.next().and_then(|hash| str::from_utf8(hash).ok());
+        let Some(hash) = entry.insert(hash.filter(|hash| Scheme::of(hash).is_some()).map(Into::into)) else {
+            return Err("is not USER:HASH with a bcrypt, apr1 or SHA-2 hash; make it with `htpasswd -B`");
+        };
+        self.decoy.get_or_insert_with(|| hash.clone());
+        Ok(())
+    }
+
+    /// Returns the user's hash if the password fits it. `matched` is a hash that it is known to fit.
+    pub fn check(&self, user: &[u8], password: &[u8], matched: Option<&str>) -> Option<String> {
+        let hash = self.hashes.get(user).and_then(Option::as_deref);
+        let is_known = hash.is_some() && hash == matched;
+        let fits = is_known || hash.or(self.decoy.as_deref()).is_some_and(|hash| verify(password, hash));
+        hash.filter(|_| fits).map(Into::into)
+    }
 }
 
 enum Scheme {
@@ -49,7 +64,7 @@ impl Scheme {
     }
 }
 
-pub(super) fn verify(password: &[u8], hash: &str) -> bool {
+fn verify(password: &[u8], hash: &str) -> bool {
     match Scheme::of(hash) {
         Some(Scheme::Bcrypt) => bcrypt::verify(password, hash).unwrap_or(false),
         Some(Scheme::Sha2) => ShaCrypt::default().verify_password(password, hash).is_ok(),
