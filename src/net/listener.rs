@@ -1,10 +1,11 @@
 //! Listening sockets, and accepting from them.
 
 use std::cell::{Cell, RefCell};
+use std::fs::Permissions;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::panic::Location;
 use std::path::Path;
@@ -39,12 +40,12 @@ pub struct Listener {
 impl Listener {
     /// Listens on a TCP address. Port 0 picks a free one, and `[::]` takes IPv4 too.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        Self::bind_with(&address.into(), false)
+        Self::bind_with(&address.into(), false, || Ok(()))
     }
 
     /// As [`bind`](Self::bind), but `[::]` leaves IPv4 to another listener.
     pub fn bind_v6_only(address: SocketAddr) -> io::Result<Self> {
-        Self::bind_with(&address.into(), true)
+        Self::bind_with(&address.into(), true, || Ok(()))
     }
 
     /// Listens on a Unix socket, which it makes. A socket at `path` that nobody listens on is replaced.
@@ -55,8 +56,14 @@ impl Listener {
     }
 
     /// As [`bind_unix`](Self::bind_unix), for start-up: it waits for the filesystem.
-    #[expect(clippy::disallowed_methods, reason = "runs off the loop")]
     pub fn bind_unix_blocking(path: &Path) -> io::Result<Self> {
+        Self::bind_unix_with_mode(path, |mode| mode)
+    }
+
+    /// As [`bind_unix_blocking`](Self::bind_unix_blocking). Before any client can connect, the socket gets the
+    /// mode that `choose` makes of the one from the umask. Connecting takes permission to write.
+    #[expect(clippy::disallowed_methods, reason = "runs off the loop")]
+    pub fn bind_unix_with_mode(path: &Path, choose: fn(u32) -> u32) -> io::Result<Self> {
         let is_socket = std::fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket());
         if is_socket
             && UnixStream::connect(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
@@ -65,10 +72,20 @@ impl Listener {
         }
         let address = SockAddr::unix(path)
             .map_err(|error| context(error, format_args!("cannot listen on {}", path.display())))?;
-        Self::bind_with(&address, false)
+        Self::bind_with(&address, false, || {
+            let mode = std::fs::symlink_metadata(path)?.mode() & 0o777;
+            match choose(mode) {
+                chosen if chosen == mode => Ok(()),
+                chosen => std::fs::set_permissions(path, Permissions::from_mode(chosen)),
+            }
+        })
     }
 
-    fn bind_with(address: &SockAddr, only_v6: bool) -> io::Result<Self> {
+    fn bind_with(
+        address: &SockAddr,
+        only_v6: bool,
+        before_listening: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<Self> {
         let bind = || {
             let socket = Socket::new(address.domain(), Type::STREAM, None)?;
             socket.set_reuse_address(true)?;
@@ -76,6 +93,7 @@ impl Listener {
                 socket.set_only_v6(only_v6)?;
             }
             socket.bind(address)?;
+            before_listening()?;
             socket.listen(BACKLOG)?;
             Self::adopt(socket.into())
         };
