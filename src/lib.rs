@@ -39,7 +39,7 @@ pub mod stream;
 mod sys;
 
 pub use bytes::Bytes;
-pub use error::{is_cancelled, os_error};
+pub use error::{Notice, context as error_context, is_cancelled, is_shortage, os_error};
 pub use reactor::{
     Builder, Callback, Done, Key, Lane, Loop, OpId, Remote, Signal, Stall, Stats, Stored, TimerId, per_core,
     run,

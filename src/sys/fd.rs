@@ -4,9 +4,11 @@
 //! so every operation holds a clone and the number cannot be reused under it.
 
 use std::cell::RefCell;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 
 use super::Readiness;
@@ -41,6 +43,14 @@ impl Fd {
     pub fn is_ready(&self, until: Readiness) -> bool {
         let events = PollFlags::from_bits_retain(until as i16);
         nix::poll::poll(&mut [PollFd::new(self.as_fd(), events)], PollTimeout::ZERO) != Ok(0)
+    }
+
+    /// How many bytes a socket has taken from us that its peer has not acknowledged. It never waits.
+    pub fn unsent_bytes(&self) -> io::Result<usize> {
+        let mut count: libc::c_int = 0;
+        // SAFETY: this request, which sockets know as `SIOCOUTQ`, writes one `int`, and `count` is one.
+        Errno::result(unsafe { libc::ioctl(self.as_raw_fd(), libc::TIOCOUTQ, &raw mut count) })?;
+        Ok(count as usize)
     }
 }
 
