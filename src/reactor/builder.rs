@@ -7,10 +7,10 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use super::callback::DropQueue;
+use super::event_loop::{DropQueue, Message};
 use super::guard::{self, Guard, Reporter};
-use super::offload::Jobs;
-use super::remote::Inbox;
+use super::jobs::Jobs;
+use super::mailbox::Inbox;
 use super::{Loop, Remote, Site, Stall};
 use crate::sys::{Backend, Driver, Slots};
 
@@ -142,13 +142,14 @@ impl Builder {
         // First, since it is what refuses a second loop on this thread.
         let driver = Driver::new(self.backend)?;
         let inbox = Inbox::new()?;
+        let results = inbox.mailbox();
         let mut lp = Loop {
             dropped: DropQueue::open(),
             deferred: VecDeque::new(),
             starved: VecDeque::new(),
             timers: Default::default(),
             store: Default::default(),
-            jobs: Jobs::new(inbox.mailbox())?,
+            jobs: Jobs::new(move |ticket| _ = results.send(Message::JobEnded(ticket)))?,
             cancel_hooks: Slots::default(),
             inbox,
             driver,

@@ -13,7 +13,6 @@ use std::{fmt, io};
 use crossbeam_queue::ArrayQueue;
 use nix::time::ClockId;
 
-use super::Site;
 use crate::sys::AtomicLocation;
 
 /// Reports that may wait for a slow reporter. More are counted but not reported.
@@ -21,6 +20,9 @@ const MAX_UNREPORTED: usize = 64;
 
 /// Set in the pulse while the loop waits for events.
 const RESTING: u64 = 1 << 63;
+
+/// The source line that registered a callback.
+pub(crate) type Site = &'static std::panic::Location<'static>;
 
 /// A callback that has kept the loop from its other work.
 #[derive(Clone, Copy, Debug)]

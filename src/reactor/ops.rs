@@ -4,44 +4,12 @@ use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
 
-use super::{Callback, Loop, Stored};
-use crate::sys::{Completion, Event, Op, Ticket};
+use super::event_loop::{Callback, Loop, Stored, Subscriber, Waiter};
+use crate::sys::{Completion, Op, Ticket};
 
 /// Names something that was started, for [`Loop::cancel`]. Once that has ended, the id does nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct OpId(pub(super) Ticket);
-
-/// Takes every completion of an operation that repeats.
-pub(crate) trait Subscriber {
-    fn complete(self: Rc<Self>, lp: &mut Loop, completion: Completion);
-}
-
-pub(super) enum Waiter {
-    Once(Stored<Completion>),
-    Many(Rc<dyn Subscriber>),
-}
-
-impl Waiter {
-    #[inline]
-    pub fn claim(event: Event<'_, Self>) -> Self {
-        match event {
-            Event::Last(waiter) => waiter,
-            Event::More(Self::Many(subscriber)) => Self::Many(Rc::clone(subscriber)),
-            Event::More(Self::Once(_)) => unreachable!("an operation that repeats has a subscriber"),
-        }
-    }
-
-    #[inline]
-    pub fn complete(self, lp: &mut Loop, completion: Completion) {
-        match self {
-            Self::Once(callback) => callback.call(lp, completion),
-            Self::Many(subscriber) => {
-                lp.blame(std::panic::Location::caller());
-                subscriber.complete(lp, completion);
-            }
-        }
-    }
-}
 
 impl Loop {
     /// Asks for an operation to end early, and says whether it was still pending.
@@ -53,7 +21,7 @@ impl Loop {
             self.deferred.push_back(hook);
             return true;
         }
-        self.driver.cancel(op.0) || self.cancel_job(op.0)
+        self.driver.cancel(op.0) || self.jobs.cancel(op.0, &mut self.deferred)
     }
 
     #[inline]

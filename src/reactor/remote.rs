@@ -1,98 +1,13 @@
-//! The way into a loop from other threads: a lock-free queue, and an eventfd that is written only
-//! when the loop sleeps.
+//! Callbacks that other threads post to a loop.
 
 use std::io;
 use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
 
-use crossbeam_queue::SegQueue;
-use nix::sys::eventfd::{EfdFlags, EventFd};
-
-use super::{Loop, Site, Subscriber};
-use crate::sys::{Completion, Fd, Op, Readiness, Ticket};
-
-pub(super) enum Message {
-    Call(Site, Box<dyn FnOnce(&mut Loop) + Send>),
-    JobEnded(Ticket),
-}
-
-pub(super) struct Mailbox {
-    messages: SegQueue<Message>,
-    bell: Fd,
-    asleep: AtomicBool,
-    closed: AtomicBool,
-}
-
-impl Mailbox {
-    /// `false` if the loop has ended.
-    pub fn send(&self, message: Message) -> bool {
-        let open = !self.closed.load(SeqCst);
-        self.messages.push(message);
-        self.wake();
-        if self.closed.load(SeqCst) {
-            self.discard();
-        }
-        open
-    }
-
-    fn wake(&self) {
-        // Pairs with the fence in `fall_asleep`: either the loop sees the change, or we see it asleep.
-        fence(SeqCst);
-        if self.asleep.load(Relaxed) && self.asleep.swap(false, Relaxed) {
-            let _ = nix::unistd::write(&self.bell, &1u64.to_ne_bytes());
-        }
-    }
-
-    /// A message may hold a remote, and so the mailbox itself.
-    fn discard(&self) {
-        while self.messages.pop().is_some() {}
-    }
-}
-
-/// The loop's end of its mailbox.
-pub(super) struct Inbox {
-    mailbox: Arc<Mailbox>,
-    /// How many families of remotes keep the loop alive.
-    holds: usize,
-}
-
-impl Inbox {
-    pub fn new() -> io::Result<Self> {
-        let bell = Fd::socket(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
-        let (asleep, closed) = Default::default();
-        Ok(Self { mailbox: Arc::new(Mailbox { messages: SegQueue::new(), bell, asleep, closed }), holds: 0 })
-    }
-
-    pub fn mailbox(&self) -> Arc<Mailbox> {
-        Arc::clone(&self.mailbox)
-    }
-
-    pub fn is_awaiting(&self) -> bool {
-        self.holds > 0 || !self.mailbox.messages.is_empty()
-    }
-
-    /// `false` if there is something to read instead.
-    pub fn fall_asleep(&self) -> bool {
-        self.mailbox.asleep.store(true, Relaxed);
-        fence(SeqCst);
-        self.mailbox.messages.is_empty()
-    }
-
-    pub fn wake_up(&self) {
-        self.mailbox.asleep.store(false, Relaxed);
-    }
-}
-
-impl Drop for Inbox {
-    fn drop(&mut self) {
-        self.mailbox.closed.store(true, SeqCst);
-        fence(SeqCst);
-        self.mailbox.discard();
-    }
-}
+use super::event_loop::{Loop, Message, Subscriber};
+use super::mailbox::Mailbox;
+use crate::sys::{Completion, Op, Readiness};
 
 /// Ends a wait and does no more: the turn reads the inbox anyway. Each write wakes a poll, so the
 /// eventfd need never be read.
@@ -117,11 +32,11 @@ impl Subscriber for Bell {
 /// ```
 #[derive(Clone)]
 pub struct Remote {
-    mailbox: Arc<Mailbox>,
+    mailbox: Arc<Mailbox<Message>>,
     _hold: Option<Arc<Hold>>,
 }
 
-struct Hold(Arc<Mailbox>);
+struct Hold(Arc<Mailbox<Message>>);
 
 impl Drop for Hold {
     fn drop(&mut self) {
@@ -156,15 +71,15 @@ impl Loop {
     }
 
     pub(super) fn watch_inbox(&mut self) {
-        let poll = Op::Poll { fd: self.inbox.mailbox.bell.clone(), until: Readiness::Readable, repeat: true };
+        let poll = Op::Poll { fd: self.inbox.bell(), until: Readiness::Readable, repeat: true };
         let op = self.subscribe(poll, Rc::new(Bell));
         self.set_awaited(op, false);
     }
 
     pub(super) fn read_inbox(&mut self) {
         // No more than are there now, or a busy sender would keep the turn from ending.
-        for _ in 0..self.inbox.mailbox.messages.len() {
-            match self.inbox.mailbox.messages.pop() {
+        for _ in 0..self.inbox.len() {
+            match self.inbox.pop() {
                 Some(Message::Call(site, callback)) => {
                     self.blame(site);
                     self.dispatch(callback);

@@ -7,9 +7,7 @@ use std::marker::PhantomData;
 use std::rc::Rc;
 
 use super::Loop;
-use crate::sys::{Slots, Ticket};
-
-pub(super) type Store = Slots<Rc<dyn Any>>;
+use crate::sys::Ticket;
 
 /// Names a value that a loop stores. It is `Copy`, so any number of callbacks can capture it.
 ///

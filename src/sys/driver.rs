@@ -8,12 +8,12 @@ use std::io;
 use std::mem;
 use std::time::{Duration, Instant};
 
+use super::backend::{Reaped, Shape};
 #[cfg(feature = "faults")]
 use super::faults::Kernel;
 use super::fd::Orphanage;
 #[cfg(not(feature = "faults"))]
 use super::kernel::Kernel;
-use super::kernel::{Reaped, Shape};
 use super::{Backend, Completion, Op, Payload, Slots, Ticket};
 
 /// How long a drop waits for cancelled operations. A hung mount can hold one for ever.
@@ -172,18 +172,13 @@ impl<T> Driver<T> {
 
 impl<T> Drop for Driver<T> {
     fn drop(&mut self) {
-        /// Runs even if dropping a callback panics.
-        struct LeakTheRest<'a, T>(&'a mut Driver<T>);
-
-        impl<T> Drop for LeakTheRest<'_, T> {
-            fn drop(&mut self) {
-                if !self.0.slots.is_empty() {
-                    mem::forget(mem::take(&mut self.0.slots));
-                    self.0.kernel.leak_buffers();
-                }
+        // What the kernel still has is leaked, even if dropping a callback panics.
+        let mut driver = mem::DropGuard::new(self, |driver| {
+            if !driver.slots.is_empty() {
+                mem::forget(mem::take(&mut driver.slots));
+                driver.kernel.leak_buffers();
             }
-        }
-
-        LeakTheRest(self).0.drain();
+        });
+        driver.drain();
     }
 }

@@ -13,8 +13,9 @@ use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use super::Ticket;
+use super::backend::{Backend, Describe, Reaped, Shape};
 use super::call::{Call, Span};
-use super::kernel::{self, Backend, Describe, Reaped, Shape};
+use super::kernel;
 
 /// How often each fault strikes, from 0 for never to 1 for always.
 #[derive(Clone, Copy, Debug, Default)]

@@ -11,8 +11,6 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 
-use super::Readiness;
-
 thread_local! {
     /// Descriptors that wait for this thread's driver to close them; `None` where no loop runs.
     static ORPHANS: RefCell<Option<Vec<Orphan>>> = const { RefCell::new(None) };
@@ -22,6 +20,14 @@ pub(super) struct Orphan {
     pub fd: OwnedFd,
     /// Closing a file can wait for its filesystem; closing a socket cannot.
     pub may_block: bool,
+}
+
+/// What a poll waits for.
+#[derive(Clone, Copy)]
+#[repr(i16)]
+pub(crate) enum Readiness {
+    Readable = libc::POLLIN,
+    Writable = libc::POLLOUT,
 }
 
 #[derive(Clone)]

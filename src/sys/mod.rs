@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod allocator;
+mod backend;
 mod call;
 mod driver;
 #[cfg(feature = "faults")]
@@ -25,13 +26,13 @@ mod thread;
 mod thunk;
 
 pub use allocator::{trim_allocator, tune_allocator};
+pub use backend::Backend;
 pub(crate) use call::AT_POSITION;
 pub(crate) use driver::{Driver, Event};
-pub(crate) use fd::Fd;
-pub use kernel::Backend;
+pub(crate) use fd::{Fd, Readiness};
 pub(crate) use lent::Lent;
 pub(crate) use location::AtomicLocation;
-pub(crate) use op::{Completion, Op, Payload, Readiness};
+pub(crate) use op::{Completion, Op, Payload};
 pub(crate) use outgoing::Outgoing;
 pub(crate) use pool::{Job, Pool};
 pub(crate) use slots::{Slots, Ticket};

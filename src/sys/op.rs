@@ -9,7 +9,7 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use bytes::Bytes;
 use socket2::SockAddr;
 
-use super::{Fd, Lent, Outgoing};
+use super::{Fd, Lent, Outgoing, Readiness};
 
 pub(crate) enum Op {
     /// Completes for each connection, with its [`Payload::Fd`].
@@ -61,13 +61,6 @@ pub(crate) enum Op {
     Sync {
         file: Fd,
     },
-}
-
-#[derive(Clone, Copy)]
-#[repr(i16)]
-pub(crate) enum Readiness {
-    Readable = libc::POLLIN,
-    Writable = libc::POLLOUT,
 }
 
 pub(crate) struct Completion {

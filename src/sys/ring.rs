@@ -11,8 +11,8 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode};
 
 use super::Ticket;
+use super::backend::{Reaped, Shape};
 use super::call::Call;
-use super::kernel::{Reaped, Shape};
 use super::lent::BufferRing;
 
 /// Kernel threads for file operations. The default, four a core, lets one slow disk take them all.

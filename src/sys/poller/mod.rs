@@ -22,8 +22,8 @@ use threads::Threads;
 use waiters::Waiters;
 
 use super::Ticket;
+use super::backend::{Describe, Reaped};
 use super::call::Call;
-use super::kernel::{Describe, Reaped};
 use super::lent::BufferRing;
 
 const EVENTS_PER_TURN: usize = 256;

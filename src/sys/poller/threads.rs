@@ -17,8 +17,8 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::attempt;
 use crate::sys::Ticket;
+use crate::sys::backend::Reaped;
 use crate::sys::call::Call;
-use crate::sys::kernel::Reaped;
 use crate::sys::pool::{Job, Pool};
 
 const MAX_THREADS: usize = 256;
