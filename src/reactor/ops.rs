@@ -7,7 +7,8 @@ use std::rc::Rc;
 use super::event_loop::{Callback, Loop, Stored, Subscriber, Waiter};
 use crate::sys::{Completion, Op, Ticket};
 
-/// Names something that was started, for [`Loop::cancel`]. Once that has ended, the id does nothing.
+/// Names something that was started, for [`Loop::cancel`]. Once that has ended, and on any other loop,
+/// the id does nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct OpId(pub(super) Ticket);
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::sys::{Slots, Ticket};
 
-/// Names a timer. Once the timer is spent or cleared, the id does nothing.
+/// Names a timer. Once the timer is spent or cleared, and on any other loop, the id does nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TimerId(Ticket);
 

@@ -9,7 +9,8 @@ use std::rc::Rc;
 use super::Loop;
 use crate::sys::Ticket;
 
-/// Names a value that a loop stores. It is `Copy`, so any number of callbacks can capture it.
+/// Names a value that a loop stores. It is `Copy`, so any number of callbacks can capture it. On any
+/// other loop it names nothing.
 ///
 /// ```
 /// ringloop::run(|lp| {

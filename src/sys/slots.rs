@@ -2,13 +2,32 @@
 
 use std::cell::Cell;
 use std::num::NonZeroU32;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use slab::Slab;
 
+/// How many serials a thread takes at a time, so that threads seldom touch the same memory.
+const SERIALS_PER_BATCH: u32 = 1 << 12;
+
+/// The start of the next batch. All tables of all threads draw on it, so a ticket from another table or
+/// another loop finds nothing. A serial comes round again only after 2^32 others.
+static NEXT_BATCH: AtomicU32 = AtomicU32::new(0);
+
 thread_local! {
-    /// One counter for all of a thread's tables, so that a ticket from another table, or from an
-    /// earlier loop, finds nothing.
-    static NEXT_SERIAL: Cell<NonZeroU32> = const { Cell::new(NonZeroU32::MIN) };
+    /// A multiple of the batch size when this thread needs a new batch.
+    static NEXT_SERIAL: Cell<u32> = const { Cell::new(0) };
+}
+
+#[inline]
+fn next_serial() -> NonZeroU32 {
+    let mut serial = NEXT_SERIAL.get();
+    if serial.is_multiple_of(SERIALS_PER_BATCH) {
+        std::hint::cold_path();
+        // A batch's first number is skipped, since it may be zero.
+        serial = NEXT_BATCH.fetch_add(SERIALS_PER_BATCH, Ordering::Relaxed) + 1;
+    }
+    NEXT_SERIAL.set(serial.wrapping_add(1));
+    NonZeroU32::new(serial).expect("zero starts a batch")
 }
 
 /// Names one value in a [`Slots`]. `Slab` reuses an index at once; the serial tells its tenants apart.
@@ -44,8 +63,7 @@ impl<T> Slots<T> {
 
     #[inline]
     pub fn insert(&mut self, value: T) -> Ticket {
-        let serial = NEXT_SERIAL.get();
-        NEXT_SERIAL.set(serial.checked_add(1).unwrap_or(NonZeroU32::MIN));
+        let serial = next_serial();
         let index = u32::try_from(self.0.insert((serial, value))).expect("fewer than 2^32 slots");
         Ticket { index, serial }
     }
@@ -88,5 +106,14 @@ mod tests {
         assert_eq!(old.index, new.index);
         assert_eq!(slots.remove(old), None);
         assert_eq!(slots.remove(Ticket::from_bits(new.to_bits()).unwrap()), Some("new"));
+    }
+
+    #[test]
+    fn threads_never_draw_the_same_serial() {
+        let count = 3 * SERIALS_PER_BATCH as usize;
+        let draw = move || Vec::from_iter(std::iter::repeat_with(next_serial).take(count));
+        let threads = [(); 4].map(|()| std::thread::spawn(draw));
+        let serials = threads.into_iter().flat_map(|thread| thread.join().unwrap());
+        assert_eq!(std::collections::HashSet::<_>::from_iter(serials).len(), 4 * count);
     }
 }

@@ -232,3 +232,27 @@ fn when_one_of_several_loops_panics_the_others_stop() {
     };
     assert!(std::panic::catch_unwind(|| ringloop::per_core(NonZeroUsize::new(3).unwrap(), main)).is_err());
 }
+
+#[test]
+fn an_id_from_another_loop_reaches_nothing() {
+    // Both loops do the same, each on a new thread, so their values take the same places.
+    fn start(lp: &mut Loop) -> (ringloop::Key<&'static str>, ringloop::TimerId, ringloop::OpId) {
+        let timer = lp.set_timeout(Duration::from_secs(60), |_| ());
+        (lp.insert("own"), timer, lp.offload(|| (), |_, result| result.unwrap()))
+    }
+    let ids = std::sync::Mutex::new(Vec::new());
+    let both_started = std::sync::Barrier::new(2);
+    let main = |lp: &mut Loop, index| {
+        let (own_key, own_timer, own_job) = start(lp);
+        ids.lock().unwrap().push((index, (own_key, own_timer, own_job)));
+        both_started.wait();
+        let (key, timer, job) = ids.lock().unwrap().iter().find(|entry| entry.0 != index).unwrap().1;
+        assert_eq!(lp.with(key, |_, value| *value), None);
+        assert_eq!(lp.remove(key), None);
+        assert!(!lp.clear_timer(timer));
+        assert!(!lp.cancel(job));
+        assert_eq!(lp.remove(own_key), Some("own"));
+        assert!(lp.clear_timer(own_timer));
+    };
+    ringloop::Builder::new().stall_threshold(None).per_core(2.try_into().unwrap(), main).unwrap();
+}
