@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use socket2::{SockAddr, Socket, Type};
 
-use super::{Link, Stream};
+use super::link::Link;
+use super::stream::Stream;
 use crate::error::{context, is_cancelled};
 use crate::reactor::{Attempt, Callback, Loop, OpId, Stored};
 use crate::sys::{Fd, Op};

@@ -1,9 +1,10 @@
 //! One connection's TLS, as bytes in and bytes out. The link moves them.
 
-use std::io::{self, BufRead, IoSlice, Write};
+use std::io::{self, IoSlice, Write};
 
 use rustls::Connection;
 
+use super::engine::Engine;
 use crate::sys::Outgoing;
 
 /// What is encrypted at a time. It stays in the CPU's cache until the kernel has copied it, and a slow
@@ -17,7 +18,7 @@ const MAX_PIECES: usize = 16;
 
 pub(in crate::net) struct Session {
     /// Away while a job computes a step of the handshake.
-    connection: Option<Box<Connection>>,
+    engine: Option<Box<Engine>>,
     /// The latest such job.
     pub job: Option<crate::OpId>,
     /// Plain output of which a part has been sealed.
@@ -38,7 +39,7 @@ enum Ending {
 
 /// What came of some input.
 pub(in crate::net) struct Opened {
-    connection: Box<Connection>,
+    engine: Box<Engine>,
     plain: Vec<u8>,
     /// Whether the peer has closed.
     outcome: io::Result<bool>,
@@ -46,31 +47,17 @@ pub(in crate::net) struct Opened {
 
 impl Opened {
     /// During a handshake this takes up to milliseconds.
-    pub fn new(mut connection: Box<Connection>, mut input: &[u8]) -> Self {
+    pub fn new(mut engine: Box<Engine>, input: &[u8]) -> Self {
         let mut plain = Vec::with_capacity(input.len());
-        let mut open = || loop {
-            let count = connection.read_tls(&mut input).map_err(super::failure)?;
-            let state = connection.process_new_packets().map_err(super::failure)?;
-            let mut reader = connection.reader();
-            while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
-                plain.extend_from_slice(chunk);
-                let length = chunk.len();
-                reader.consume(length);
-            }
-            if input.is_empty() || count == 0 || state.peer_has_closed() {
-                return Ok(state.peer_has_closed());
-            }
-        };
-        Self { outcome: open(), connection, plain }
+        let outcome = engine.open(input, &mut plain);
+        Self { engine, plain, outcome }
     }
 }
 
 impl Session {
-    pub fn new(mut connection: Connection) -> Self {
-        connection.set_buffer_limit(None);
-        let connection = Some(Box::new(connection));
+    pub(super) fn new(engine: Box<Engine>) -> Self {
         Self {
-            connection,
+            engine: Some(engine),
             job: None,
             unsealed: None,
             ending: Ending::Open,
@@ -79,25 +66,35 @@ impl Session {
         }
     }
 
+    fn connection(&self) -> Option<&Connection> {
+        self.engine.as_ref()?.connection()
+    }
+
     pub fn is_handshaking(&self) -> bool {
-        self.connection.as_ref().is_none_or(|connection| connection.is_handshaking())
+        self.connection().is_none_or(|connection| connection.is_handshaking())
     }
 
     pub fn is_away(&self) -> bool {
-        self.connection.is_none()
+        self.engine.is_none()
+    }
+
+    /// Whether a part of a record has come, and not the rest.
+    #[allow(dead_code)]
+    pub fn is_within_record(&self) -> bool {
+        self.engine.as_ref().is_some_and(|engine| engine.is_within_record())
     }
 
     pub fn protocol(&self) -> Option<&[u8]> {
-        self.connection.as_ref()?.alpn_protocol()
+        self.connection()?.alpn_protocol()
     }
 
-    pub fn lend(&mut self) -> Box<Connection> {
-        self.connection.take().expect("nothing is received while it is away")
+    pub fn lend(&mut self) -> Box<Engine> {
+        self.engine.take().expect("nothing is received while it is away")
     }
 
-    /// Takes the connection back, and returns the plain input.
-    pub fn restore(&mut self, Opened { connection, plain, outcome }: Opened) -> io::Result<Vec<u8>> {
-        self.connection = Some(connection);
+    /// Takes the engine back, and returns the plain input.
+    pub fn restore(&mut self, Opened { engine, plain, outcome }: Opened) -> io::Result<Vec<u8>> {
+        self.engine = Some(engine);
         self.peer_closed |= outcome?;
         Ok(plain)
     }
@@ -115,18 +112,16 @@ impl Session {
 
     /// The next bytes for the wire: the handshake's, then those of `queued`, then the end.
     pub fn seal(&mut self, queued: &mut Option<Outgoing>) -> Option<Outgoing> {
-        let connection = self.connection.as_mut()?;
+        let engine = self.engine.as_mut()?;
         let mut sealed = None;
-        let mut collect = |connection: &mut Connection| {
-            while connection.wants_write() {
-                connection
-                    .write_tls(sealed.get_or_insert_with(Outgoing::take).tail())
-                    .expect("a vector takes it all");
+        let mut collect = |engine: &mut Engine| {
+            if engine.has_output() {
+                engine.take_output(sealed.get_or_insert_with(Outgoing::take).tail());
             }
             sealed.as_ref().map_or(0, |sealed| sealed.len())
         };
-        while collect(connection) < SEAL_BYTES
-            && !connection.is_handshaking()
+        while collect(engine) < SEAL_BYTES
+            && let Some(connection) = engine.established()
             && let Some(mut plain) = self.unsealed.take().or_else(|| queued.take())
         {
             let (mut slices, mut room) = ([IoSlice::new(&[]); MAX_PIECES], WRITE_BYTES);
@@ -144,11 +139,11 @@ impl Session {
         if self.ending == Ending::Asked
             && self.unsealed.is_none()
             && queued.is_none()
-            && !connection.is_handshaking()
+            && let Some(connection) = engine.established()
         {
             self.ending = Ending::Sealed;
             connection.send_close_notify();
-            collect(connection);
+            collect(engine);
         }
         sealed
     }
