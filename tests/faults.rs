@@ -2,14 +2,14 @@
 //!
 //! `FAULT_SEEDS=0..10000` chooses the seeds; the first 60 are the default.
 
-#![cfg(feature = "handlers")]
 #![expect(clippy::disallowed_methods, reason = "tests block")]
 
 mod support;
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::path::Path;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -18,33 +18,84 @@ use fastrand::Rng;
 use ringloop::faults::{self, Faults};
 use ringloop::handlers::proxy::{Options, Proxy};
 use ringloop::http::{self, Client, Server};
-use ringloop::net::tls::{Acceptor, Connector, Identity};
+use ringloop::net::tls::{Acceptor, Connector};
 use ringloop::net::{self, Listener};
 use ringloop::stream::Reader;
 use ringloop::{Backend, Builder, Bytes, Done, Loop, OpId, fs};
-use support::{PATIENCE, eventually};
+use support::client::{Connection, Windows};
+use support::protocols::Protocol;
+use support::{PATIENCE, eventually, site};
 
 static NOISE: LazyLock<Bytes> = LazyLock::new(|| support::noise(400_000, 1).into());
 
 /// What a run's transfers have in common.
 struct Stage {
-    plain: String,
-    secure: String,
-    proxied: String,
+    plain: SocketAddr,
+    secure: SocketAddr,
+    proxied: SocketAddr,
+    site: SocketAddr,
+    secure_site: SocketAddr,
     echo: String,
     client: Client,
-    directory: Rc<Path>,
+    directory: PathBuf,
+    /// What each file of the site must hold. Its name is its index.
+    contents: Rc<RefCell<Vec<Bytes>>>,
+}
+
+impl Stage {
+    /// The path of a URL for a new file of the site.
+    fn name(&self, bytes: &Bytes) -> String {
+        let mut contents = self.contents.borrow_mut();
+        contents.push(bytes.clone());
+        format!("/{}", contents.len() - 1)
+    }
+
+    /// As [`Self::name`], and writes the file.
+    fn publish(&self, bytes: &Bytes) -> String {
+        let name = self.name(bytes);
+        std::fs::write(self.directory.join(format!("site{name}")), bytes).unwrap();
+        name
+    }
+}
+
+/// Sends `steps`, each a method, a target and a body, over HTTP/2 from another thread. The result is the
+/// body of the last response.
+fn over_h2<const STEPS: usize>(
+    lp: &mut Loop,
+    protocol: Protocol,
+    address: SocketAddr,
+    steps: [(&'static str, String, Bytes); STEPS],
+    done: Done<io::Result<Bytes>>,
+) -> Option<OpId> {
+    let visit = move || {
+        let connection = Connection::open(protocol, address, Windows::Default)?;
+        steps.iter().try_fold(Bytes::new(), |_, (method, target, body)| {
+            let reply = connection.send(method, target, &[], body)?;
+            (reply.status < 300).ok_or_else(|| io::Error::other(format!("status {}", reply.status)))?;
+            Ok(reply.body.into())
+        })
+    };
+    lp.offload(visit, |lp, result| done(lp, result.expect("the client found the server at fault")));
+    None
 }
 
 /// Each sends `bytes` somewhere and gets them back.
 type Transfer = fn(&mut Loop, &Stage, Bytes, Done<io::Result<Bytes>>) -> Option<OpId>;
 
-const TRANSFERS: [Transfer; 6] = [
-    |lp, stage, bytes, done| Some(stage.client.put(&stage.plain).body(bytes).fetch(lp, done)),
-    |lp, stage, bytes, done| Some(stage.client.post(&stage.secure).body(Reader::from(bytes)).fetch(lp, done)),
-    |lp, stage, bytes, done| Some(stage.client.put(&stage.proxied).body(bytes).fetch(lp, done)),
+const TRANSFERS: [Transfer; 16] = [
     |lp, stage, bytes, done| {
-        let request = stage.client.get(&stage.proxied).upgrade("echo");
+        Some(stage.client.put(format!("http://{}/", stage.plain)).body(bytes).fetch(lp, done))
+    },
+    |lp, stage, bytes, done| {
+        Some(
+            stage.client.post(format!("https://{}/", stage.secure)).body(Reader::from(bytes)).fetch(lp, done),
+        )
+    },
+    |lp, stage, bytes, done| {
+        Some(stage.client.put(format!("http://{}/", stage.proxied)).body(bytes).fetch(lp, done))
+    },
+    |lp, stage, bytes, done| {
+        let request = stage.client.get(format!("http://{}/", stage.proxied)).upgrade("echo");
         Some(request.send(
             lp,
             |lp, response| match response.map(|response| (response.body, response.tunnel)) {
@@ -71,7 +122,48 @@ const TRANSFERS: [Transfer; 6] = [
         });
         None
     },
+    |lp, stage, bytes, done| over_h2(lp, Protocol::H2Plain, stage.plain, [("PUT", "/".into(), bytes)], done),
+    |lp, stage, bytes, done| over_h2(lp, Protocol::H2Tls, stage.secure, [("PUT", "/".into(), bytes)], done),
+    |lp, stage, bytes, done| {
+        over_h2(lp, Protocol::H2Plain, stage.proxied, [("PUT", "/".into(), bytes)], done)
+    },
+    // A body of unknown length, which the proxy gathers.
+    |lp, stage, bytes, done| {
+        let (writer, body) = ringloop::stream::channel();
+        Reader::from(bytes).pipe(lp, writer, |_, _| ());
+        Some(stage.client.put(format!("http://{}/", stage.proxied)).body(body).fetch(lp, done))
+    },
+    |lp, stage, bytes, done| {
+        Some(stage.client.get(format!("http://{}{}", stage.site, stage.publish(&bytes))).fetch(lp, done))
+    },
+    |lp, stage, bytes, done| {
+        let url = format!("https://{}{}", stage.secure_site, stage.publish(&bytes));
+        Some(stage.client.get(url).fetch(lp, done))
+    },
+    |lp, stage, bytes, done| {
+        over_h2(lp, Protocol::H2Plain, stage.site, [("GET", stage.publish(&bytes), Bytes::new())], done)
+    },
+    |lp, stage, bytes, done| {
+        let get = ("GET", stage.publish(&bytes), Bytes::new());
+        over_h2(lp, Protocol::H2Tls, stage.secure_site, [get.clone(), get], done)
+    },
+    |lp, stage, bytes, done| {
+        let url = format!("http://{}{}?store", stage.site, stage.name(&bytes));
+        let download = stage.client.get(&url);
+        Some(stage.client.put(&url).body(bytes).fetch(lp, |lp, stored| match stored {
+            Ok(_) => _ = download.fetch(lp, done),
+            Err(error) => done(lp, Err(error)),
+        }))
+    },
+    |lp, stage, bytes, done| {
+        let target = stage.name(&bytes) + "?store";
+        let steps = [("PUT", target.clone(), bytes), ("GET", target, Bytes::new())];
+        over_h2(lp, Protocol::H2Tls, stage.secure_site, steps, done)
+    },
 ];
+
+/// In each run.
+const TRANSFER_COUNT: usize = TRANSFERS.len() * 3 / 2;
 
 /// A bare stream has no framing, so a peer's failure can look like an early end.
 fn round_trip(
@@ -99,7 +191,7 @@ fn echo_server() -> Server {
     })
 }
 
-/// Runs a dozen transfers, and gives how many succeeded. The loop must then end by itself.
+/// Runs the transfers, and gives how many succeeded. The loop must then end by itself.
 fn run(seed: u64, directory: &Path, (acceptor, connector): &(Acceptor, Connector)) -> usize {
     let mut dice = Rng::with_seed(seed);
     let [short, late, slow_cancel, failed_submit] = [(); 4].map(|()| dice.f64() * 0.6);
@@ -114,17 +206,29 @@ fn run(seed: u64, directory: &Path, (acceptor, connector): &(Acceptor, Connector
         tiny,
         error: if is_harsh { dice.f64() * 0.03 } else { 0.0 },
     });
-    let (pending, successes) = (Rc::new(Cell::new(12)), Rc::new(Cell::new(0)));
+    let (pending, successes) = (Rc::new(Cell::new(TRANSFER_COUNT)), Rc::new(Cell::new(0)));
+    let root = directory.join("site");
+    std::fs::create_dir(&root).unwrap();
+    let contents = Rc::default();
     let main = |lp: &mut Loop| {
+        let listen = |lp: &mut Loop, server: &Server, acceptor: Option<&Acceptor>| {
+            let address = server.listen(lp, "127.0.0.1:0").unwrap();
+            server.set_tls(&address, acceptor.cloned());
+            address.tcp().unwrap()
+        };
+        // Without a cache, every file is streamed from the disk.
+        let site = site::files_and_store(lp, &root, if dice.bool() { 64 << 20 } else { 0 });
         let (origin, echo) = (echo_server(), Listener::bind(([127, 0, 0, 1], 0).into()).unwrap());
-        let [plain, secure] = [(); 2].map(|()| origin.listen(lp, "127.0.0.1:0").unwrap());
-        origin.set_tls(&secure, Some(acceptor.clone()));
+        let plain = listen(lp, &origin, None);
         let proxy = Proxy::new(Options::new(vec![format!("http://{plain}").parse().unwrap()]));
         let front = http::create_server(move |lp, request, response| proxy.forward(lp, request, response));
         let stage = Stage {
-            plain: format!("http://{plain}/"),
-            secure: format!("https://{secure}/"),
-            proxied: format!("http://{}/", front.listen(lp, "127.0.0.1:0").unwrap()),
+            plain,
+            secure: listen(lp, &origin, Some(acceptor)),
+            proxied: listen(lp, &front, None),
+            site: listen(lp, &site, None),
+            secure_site: listen(lp, &site, Some(acceptor)),
+            contents: Rc::clone(&contents),
             echo: echo.address().to_string(),
             client: Client::with_tls(connector.clone()),
             directory: directory.into(),
@@ -134,10 +238,12 @@ fn run(seed: u64, directory: &Path, (acceptor, connector): &(Acceptor, Connector
             reader.pipe(lp, writer, |_, _| ());
         });
         let (echoing, servers, stage) =
-            (echoing.unwrap(), Rc::new(RefCell::new(vec![origin, front])), Rc::new(stage));
+            (echoing.unwrap(), Rc::new(RefCell::new(vec![origin, front, site])), Rc::new(stage));
         let watchdog = lp.set_timeout(PATIENCE, move |lp| panic!("seed {seed} hangs, with {:?}", lp.stats()));
         lp.unref_timer(watchdog);
-        for (number, transfer) in TRANSFERS.iter().cycle().take(pending.get()).enumerate() {
+        for (number, transfer) in
+            TRANSFERS.iter().cycle().skip(seed as usize % TRANSFERS.len()).take(TRANSFER_COUNT).enumerate()
+        {
             let bytes = NOISE.slice(number..number + (dice.usize(..399_000) >> dice.u8(..16)));
             let (pending, successes, servers, expected) =
                 (Rc::clone(&pending), Rc::clone(&successes), Rc::clone(&servers), bytes.clone());
@@ -171,6 +277,11 @@ fn run(seed: u64, directory: &Path, (acceptor, connector): &(Acceptor, Connector
         .run(main)
         .unwrap();
     assert_eq!(pending.get(), 0, "seed {seed}: a callback never ran");
+    for (name, bytes) in contents.borrow().iter().enumerate() {
+        let stored = std::fs::read(root.join(name.to_string()));
+        assert!(stored.ok().is_none_or(|stored| stored == *bytes), "seed {seed}: file {name} is damaged");
+    }
+    eventually(|| site::drafts(&root) == 0);
     successes.get()
 }
 
@@ -179,13 +290,7 @@ fn each_callback_runs_once_with_the_right_bytes_or_an_error_and_nothing_is_left(
     let seeds = std::env::var("FAULT_SEEDS").unwrap_or("0..60".into());
     let (first, end) =
         seeds.split_once("..").map(|(first, end)| (first.parse().unwrap(), end.parse().unwrap())).unwrap();
-    let (directory, pair) = (tempfile::tempdir().unwrap(), support::tls::pair(&["127.0.0.1"]));
-    let pem = directory.path().join("pem");
-    std::fs::write(&pem, pair.certificate.pem() + &pair.key.serialize_pem()).unwrap();
-    let tls = (
-        Acceptor::new(Identity::load(&pem, &pem).unwrap()),
-        Connector::with_roots(support::tls::AUTHORITY.pem().as_bytes()).unwrap(),
-    );
+    let tls = (support::tls::acceptor(), support::tls::connector());
     let (baseline, mut successes) = (support::descriptors(std::process::id()), 0);
     for seed in first..end {
         let directory = tempfile::tempdir().unwrap();
@@ -199,7 +304,7 @@ fn each_callback_runs_once_with_the_right_bytes_or_an_error_and_nothing_is_left(
         );
         eventually(|| support::descriptors(std::process::id()) == baseline);
     }
-    let total = 12 * (first..end).count();
+    let total = TRANSFER_COUNT * (first..end).count();
     println!("{successes} of {total} transfers succeeded");
     assert!(end - first < 20 || successes < total, "no fault struck");
 }

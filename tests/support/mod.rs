@@ -4,6 +4,7 @@
 pub mod child;
 pub mod client;
 pub mod protocols;
+pub mod site;
 pub mod tls;
 
 use std::io::{self, BufRead, BufReader, Read, Write};

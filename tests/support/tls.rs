@@ -4,6 +4,7 @@ use std::net::TcpStream;
 use std::sync::{Arc, LazyLock};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use ringloop::net::tls::{Acceptor, Connector, Identity};
 use rustls::crypto::CryptoProvider;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedProtocolVersion};
 
@@ -27,6 +28,20 @@ pub fn pair(names: &[&str]) -> Pair {
     parameters.not_after = rcgen::date_time_ymd(2999, 1, 2);
     let key = KeyPair::generate().unwrap();
     Pair { certificate: parameters.signed_by(&key, &AUTHORITY).unwrap(), key }
+}
+
+/// A server's side, with a certificate for `localhost` and its address.
+pub fn acceptor() -> Acceptor {
+    let directory = tempfile::tempdir().unwrap();
+    let pem = directory.path().join("both.pem");
+    let pair = pair(&["localhost", "127.0.0.1"]);
+    std::fs::write(&pem, pair.certificate.pem() + &pair.key.serialize_pem()).unwrap();
+    Acceptor::new(Identity::load(&pem, &pem).unwrap())
+}
+
+/// A client's side, which trusts the authority.
+pub fn connector() -> Connector {
+    Connector::with_roots(AUTHORITY.pem().as_bytes()).unwrap()
 }
 
 pub fn client(versions: &[&'static SupportedProtocolVersion], protocol: &str) -> Arc<ClientConfig> {

@@ -15,8 +15,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::transport::Socket;
 use super::{Exchange, UNSIZED, Windows};
+use crate::support::Reply;
 use crate::support::protocols::Duplex;
-use crate::support::{PATIENCE, Reply};
 
 const DEFAULT_WINDOW: u32 = 65_535;
 const OPEN_WINDOW: u32 = 1 << 30;
@@ -96,12 +96,14 @@ impl Session {
 
 fn repeat<T>(socket: &Socket, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> T {
     let began = Instant::now();
-    while began.elapsed() < PATIENCE {
+    let patience = socket.patience();
+    while began.elapsed() < patience {
         if let Poll::Ready(value) = poll(&mut Context::from_waker(Waker::noop())) {
             return value;
         }
-        // Short, since it may be a write that waits.
-        socket.await_input(Duration::from_millis(2));
+        // It may be a write that waits, which no input announces.
+        socket
+            .await_input((began.elapsed() / 100).clamp(Duration::from_millis(1), Duration::from_millis(100)));
     }
     panic!("the server stayed silent");
 }

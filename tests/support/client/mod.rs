@@ -7,6 +7,7 @@ mod transport;
 use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::Reply;
 use super::protocols::Protocol;
@@ -60,6 +61,11 @@ impl Connection {
             false => Session::H1(h1::Session::open(stream).into()),
         };
         Ok(Self { socket, session })
+    }
+
+    /// How long a wait may take before it fails the test, in place of [`PATIENCE`](super::PATIENCE).
+    pub fn set_patience(&self, patience: Duration) {
+        self.socket.set_patience(patience);
     }
 
     /// Sends a request's head. A body is to follow if `headers` has a `Content-Length` or [`UNSIZED`].

@@ -60,6 +60,14 @@ impl Socket {
         let _interrupted = nix::poll::poll(&mut [watched], limit.as_millis() as u16);
     }
 
+    pub fn patience(&self) -> Duration {
+        self.stream.read_timeout().unwrap().expect("every socket has one")
+    }
+
+    pub fn set_patience(&self, patience: Duration) {
+        self.stream.set_read_timeout(Some(patience)).unwrap();
+    }
+
     pub fn set_nonblocking(&self) {
         self.stream.set_nonblocking(true).unwrap();
     }
