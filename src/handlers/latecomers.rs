@@ -28,7 +28,7 @@ impl<K: Hash + Eq, T> Latecomers<K, T> {
         let mut all = self.0.borrow_mut();
         let Some(others) = all.get_mut(key) else { return Some(waiting) };
         if others.len().is_power_of_two() {
-            others.retain(|(_, response)| !response.is_abandoned());
+            others.retain(|(_, response)| !response.is_closed());
         }
         if others.len() < MAX_WAITING {
             others.push(waiting);

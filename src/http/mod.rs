@@ -17,16 +17,20 @@
 mod body;
 mod client;
 mod decode;
+#[cfg(feature = "multipart")]
+mod multipart;
 mod outflow;
 mod server;
 
-pub use ::http::{Method, StatusCode, Version};
+pub use ::http::{Extensions, Method, StatusCode, Version};
 pub use body::Body;
 pub use client::*;
-pub use decode::Part;
 pub use ipnet::IpNet;
+#[cfg(feature = "multipart")]
+pub use multipart::Part;
 pub use server::{
-    ClientLimits, Handler, Limits, Rate, Record, Request, Response, SavedRequest, Server, create_server,
+    ClientLimits, Handler, HeaderPolicy, Limits, Next, Rate, Record, Reply, Request, Response, SavedRequest,
+    Server, Service, create_server,
 };
 
 pub use crate::error::RequestError;

@@ -100,7 +100,7 @@ fn socket_for(address: &SockAddr) -> io::Result<Fd> {
     let socket = Socket::new(address.domain(), Type::STREAM, None)?;
     if !address.is_unix() {
         socket.set_tcp_nodelay(true)?;
-        socket.set_tcp_keepalive(&super::PROBES)?;
+        socket.set_tcp_keepalive(&super::keepalive::PROBES)?;
     }
     Ok(Fd::socket(socket))
 }

@@ -111,7 +111,7 @@ impl Listener {
             // Connections inherit these. Output is already gathered, and a lingering close would block.
             options.set_tcp_nodelay(true)?;
             options.set_linger(None)?;
-            options.set_tcp_keepalive(&super::PROBES)?;
+            options.set_tcp_keepalive(&super::keepalive::PROBES)?;
         }
         Ok(Self { socket: Fd::socket(socket), address, group: Arc::default() })
     }

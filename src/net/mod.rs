@@ -29,6 +29,7 @@
 
 mod address;
 mod connect;
+mod keepalive;
 mod link;
 mod listener;
 mod proxy_header;
@@ -37,16 +38,9 @@ mod stream;
 pub mod tls;
 mod udp;
 
-use std::time::Duration;
-
 pub use address::Address;
 pub use connect::{connect, resolve};
 pub(crate) use link::{Link, Protocol};
 pub use listener::Listener;
-use socket2::TcpKeepalive;
 pub use stream::Stream;
 pub use udp::UdpSocket;
-
-/// A tunnel or a stream may be quiet for any time, so the kernel finds out, in about 2.5 min, if its peer has vanished.
-const PROBES: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));

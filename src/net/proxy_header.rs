@@ -12,6 +12,8 @@ pub(super) struct Header {
     pub length: usize,
     /// `None` for the balancer's own connections, such as health checks.
     pub client: Option<SocketAddr>,
+    /// The client speaks TLS to the balancer, which only version 2 can say.
+    pub is_secure: bool,
 }
 
 /// `None` until all of it has come.
@@ -40,7 +42,7 @@ fn text(input: &[u8]) -> Result<Option<Header>, &'static str> {
         }
         _ => return Err("is malformed"),
     };
-    Ok(Some(Header { length: end + 2, client: client.map(Into::into) }))
+    Ok(Some(Header { length: end + 2, client: client.map(Into::into), is_secure: false }))
 }
 
 fn binary(input: &[u8]) -> Result<Option<Header>, &'static str> {
@@ -48,13 +50,28 @@ fn binary(input: &[u8]) -> Result<Option<Header>, &'static str> {
         return Ok(None);
     };
     let Some(addresses) = rest.get(..u16::from_be_bytes([high, low]).into()) else { return Ok(None) };
-    let client = match (command, family >> 4) {
-        (0x21, 1) => Some(source::<4>(addresses)?),
-        (0x21, 2) => Some(source::<16>(addresses)?),
-        (0x20 | 0x21, _) => None,
+    let (client, extensions) = match (command, family >> 4) {
+        (0x21, 1) => (Some(source::<4>(addresses)?), &addresses[12..]),
+        (0x21, 2) => (Some(source::<16>(addresses)?), &addresses[36..]),
+        (0x20 | 0x21, _) => (None, &[][..]),
         _ => return Err("has an unknown version or command"),
     };
-    Ok(Some(Header { length: 16 + addresses.len(), client }))
+    Ok(Some(Header { length: 16 + addresses.len(), client, is_secure: says_tls(extensions) }))
+}
+
+/// Each extension is a type, a length and a value. The one for TLS begins with a byte of flags.
+fn says_tls(mut extensions: &[u8]) -> bool {
+    const TLS: u8 = 0x20;
+    const CLIENT_USED_TLS: u8 = 0x01;
+    while let [kind, high, low, rest @ ..] = extensions
+        && let Some((value, next)) = rest.split_at_checked(u16::from_be_bytes([*high, *low]).into())
+    {
+        if *kind == TLS {
+            return value.first().is_some_and(|flags| flags & CLIENT_USED_TLS != 0);
+        }
+        extensions = next;
+    }
+    false
 }
 
 /// Both addresses come first, and then both ports.
@@ -90,8 +107,8 @@ mod tests {
         ];
         for (header, client) in cases {
             assert!((0..header.len()).all(|cut| parse(&header[..cut]).unwrap().is_none()));
-            let expected =
-                Header { length: header.len(), client: client.map(|client| client.parse().unwrap()) };
+            let client = client.map(|client| client.parse().unwrap());
+            let expected = Header { length: header.len(), client, is_secure: false };
             assert_eq!(parse(&[&header, &b"GET"[..]].concat()).unwrap(), Some(expected));
         }
     }

@@ -11,6 +11,8 @@ use super::text::{TOKEN, is_field_value};
 pub struct Headers {
     lines: Vec<u8>,
     names: NameSet,
+    /// The fields were received, so some may be about the framing or the connection.
+    may_have_transports: bool,
     /// The same for HTTP/2, once that has been asked for.
     block: OnceLock<Box<[u8]>>,
 }
@@ -89,7 +91,7 @@ pub fn is_forwarding(name: &str) -> bool {
 impl Headers {
     /// An empty list.
     pub const fn new() -> Self {
-        Self { lines: Vec::new(), names: NameSet(0), block: OnceLock::new() }
+        Self { lines: Vec::new(), names: NameSet(0), may_have_transports: false, block: OnceLock::new() }
     }
 
     /// Adds a field after any others of that name.
@@ -144,6 +146,7 @@ impl Headers {
     pub fn extend(&mut self, other: &Self) {
         self.block.take();
         self.names = self.names.union(other.names);
+        self.may_have_transports |= other.may_have_transports;
         self.lines.extend_from_slice(&other.lines);
     }
 
@@ -157,6 +160,7 @@ impl Headers {
         let size = fields.iter().map(|field| field.name.len() + field.value.len() + 4).sum();
         let mut headers = Self::with_capacity(size);
         fields.iter().for_each(|field| headers.push(field.name, field.value));
+        headers.may_have_transports = true;
         headers
     }
 
@@ -205,14 +209,29 @@ impl Headers {
         self.block.take();
         let mut kept_bytes = 0;
         let mut start = 0;
+        let mut keeps_transports = false;
         while let Some((name, value, length)) = first_field(&self.lines[start..]) {
             if keep(name, value) {
+                keeps_transports |= self.may_have_transports && is_transports(name);
                 self.lines.copy_within(start..start + length, kept_bytes);
                 kept_bytes += length;
             }
             start += length;
         }
         self.lines.truncate(kept_bytes);
+        self.may_have_transports = keeps_transports;
+    }
+
+    #[inline]
+    pub(crate) fn may_have_transports(&self) -> bool {
+        self.may_have_transports
+    }
+
+    /// Makes received fields fit to be sent on.
+    pub(crate) fn remove_transports(&mut self) {
+        if self.may_have_transports {
+            self.retain(|name, _| !is_transports(name));
+        }
     }
 
     /// The first value of that name, in any case.

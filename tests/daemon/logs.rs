@@ -3,8 +3,16 @@ use std::fs;
 use nix::sys::signal::SIGUSR1;
 use serde_json::Value;
 
+use crate::support::client::Departure;
+use crate::support::protocols::{Protocol, over_each_protocol};
 use crate::support::{eventually, request};
 use crate::{Daemon, Home, SITE};
+
+over_each_protocol!(
+    a_line_tells_what_was_asked_and_answered,
+    a_download_that_is_given_up_logs_what_was_sent,
+    the_servers_own_answers_are_logged,
+);
 
 fn logging(home: &Home, target: &str, settings: &str) -> Daemon {
     home.put("a", "four");
@@ -13,6 +21,12 @@ fn logging(home: &Home, target: &str, settings: &str) -> Daemon {
 
 fn lines(home: &Home, name: &str) -> Vec<String> {
     fs::read_to_string(home.path(name)).unwrap_or_default().lines().map(Into::into).collect()
+}
+
+/// Waits for the JSON line with this index.
+fn json_line(home: &Home, index: usize) -> Value {
+    eventually(|| fs::read_to_string(home.path("log")).is_ok_and(|log| log.matches('\n').count() > index));
+    serde_json::from_str(&lines(home, "log")[index]).unwrap()
 }
 
 fn dropped_lines(home: &Home) -> usize {
@@ -57,16 +71,42 @@ fn json_lines_parse_whatever_was_sent() {
     assert_eq!([&lines[0]["bytes"], &lines[1]["status"]], [4, 400]);
 }
 
-#[test]
-fn a_download_that_is_given_up_logs_what_was_sent() {
-    let home = Home::new();
+fn a_line_tells_what_was_asked_and_answered(protocol: Protocol) {
+    let home = Home::over(protocol);
+    let daemon = logging(&home, "log", "");
+    daemon.get_with("/a?q", &["Referer: /from", "User-Agent: x\" \"y"]).ok();
+    daemon.stop();
+    let version = if protocol.is_h2() { "2.0" } else { "1.1" };
+    let [line] = &lines(&home, "log")[..] else { panic!("not one line") };
+    assert!(line.starts_with("127.0.0.1 - - ["), "{line}");
+    assert!(line.ends_with(&format!(r#"] "GET /a?q HTTP/{version}" 200 4 "/from" "x\x22 \x22y""#)), "{line}");
+}
+
+fn a_download_that_is_given_up_logs_what_was_sent(protocol: Protocol) {
+    let home = Home::over(protocol);
     let daemon = logging(&home, "log", "access_log_format = \"json\"");
     fs::File::create(home.path("www/large")).unwrap().set_len(1 << 30).unwrap();
-    daemon.wire().send(request("GET", "/large", &[])).head();
-    eventually(|| !lines(&home, "log").is_empty());
-    assert!(
-        serde_json::from_str::<Value>(&lines(&home, "log")[0]).unwrap()["bytes"].as_u64().unwrap() < 1 << 28
-    );
+    for (index, departure) in Departure::ALL.into_iter().enumerate() {
+        let connection = protocol.connect(daemon.addresses[0]);
+        let mut call = connection.begin("GET", "/large", &[]);
+        call.head().unwrap();
+        let _kept = connection.leave(call, departure);
+        let line = json_line(&home, index);
+        assert!(line["status"] == 200 && line["bytes"].as_u64().unwrap() < 1 << 28, "{departure:?}: {line}");
+    }
+}
+
+fn the_servers_own_answers_are_logged(protocol: Protocol) {
+    let home = Home::over(protocol);
+    let settings = "access_log = 'log'\naccess_log_format = 'json'\nlimits.body_timeout = '100ms'";
+    let daemon = home.start(&format!("{settings}\n{}write = 'anyone'", SITE.replace("dir", "store")));
+    for (index, (length, status)) in [(1_u64, 408), (1 << 40, 413)].into_iter().enumerate() {
+        let connection = protocol.connect(daemon.addresses[0]);
+        let mut call = connection.begin("PUT", "/a", &[&format!("Content-Length: {length}")]);
+        assert_eq!(call.reply().unwrap().status, status);
+        let line = json_line(&home, index);
+        assert!(line["status"] == status && line["target"] == "/a", "{line}");
+    }
 }
 
 #[test]

@@ -9,7 +9,9 @@ use fuser::{
     ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, Request,
 };
 
-use crate::support::{Wire, eventually, request};
+use crate::support::client::{Connection, Windows};
+use crate::support::protocols::{Protocol, over_all_at_once};
+use crate::support::{eventually, request};
 use crate::{Home, SITE};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -149,22 +151,27 @@ impl Drop for Mounted {
 #[test]
 #[ignore = "needs root, for FUSE"]
 fn a_hung_disk_holds_up_only_the_requests_that_need_it() {
-    let home = Home::new();
+    Protocol::ALL.into_iter().for_each(holds_up_only_the_requests_that_need_it);
+}
+
+fn holds_up_only_the_requests_that_need_it(protocol: Protocol) {
+    let home = Home::over(protocol);
     home.put("hot", "hot");
     let daemon = home.serve("");
     let mount = Mounted::at(&home);
+    // Handshakes are slow in a debug build, and the threads are the same for every protocol.
+    let victim_count = if protocol == Protocol::Plain { 600 } else { 80 };
     for (round, step) in [Step::LookUp, Step::Open, Step::Read, Step::Close].into_iter().enumerate() {
         mount.0.hang_at(Some(step));
         // More than the workers have threads, half of them by way of a link, and some too large to cache.
         let ask = |number: usize| {
-            let (size, mut wire) =
-                (1000 * round + number + if number % 100 == 2 { 9 << 20 } else { 2 }, daemon.wire());
-            wire.send(request("GET", &format!("/{}/{size}", ["slow", "link"][number / 2 % 2]), &[]));
-            (size, wire)
+            let size = 1000 * round + number + if number % 100 == 2 { 9 << 20 } else { 2 };
+            let target = format!("/{}/{size}", ["slow", "link"][number / 2 % 2]);
+            (size, protocol.connect(daemon.addresses[0]).begin("GET", &target, &[]))
         };
-        let victims: Vec<(usize, Wire)> = (0..600).map(ask).collect();
+        let victims = Vec::from_iter((0..victim_count).map(ask));
         mount.0.await_victim();
-        for number in 0..50 {
+        for number in 0..victim_count / 12 {
             home.put(format!("cold-{round}-{number}"), "cold");
             assert_eq!(
                 [daemon.get("/hot").ok(), daemon.get(&format!("/cold-{round}-{number}")).ok()],
@@ -173,7 +180,9 @@ fn a_hung_disk_holds_up_only_the_requests_that_need_it() {
             );
         }
         mount.0.hang_at(None);
-        victims.into_iter().for_each(|(size, mut wire)| assert_eq!(wire.reply().body.len(), size));
+        for (size, mut call) in victims {
+            assert_eq!(call.reply().unwrap().body.len(), size);
+        }
     }
     assert!(home.ringloop("status", &[]).unwrap().contains("with 0 stalls"));
 }
@@ -181,18 +190,58 @@ fn a_hung_disk_holds_up_only_the_requests_that_need_it() {
 #[test]
 #[ignore = "needs root, for FUSE"]
 fn a_request_to_a_hung_disk_times_out_and_a_stop_keeps_its_deadline() {
-    let home = Home::new();
-    let limits = "limits = { response_timeout = \"200ms\", stop_timeout = \"200ms\" }";
-    let daemon = home.start(&format!("access_log = \"log\"\n{limits}\n{SITE}"));
-    let mount = Mounted::at(&home);
-    mount.0.hang_at(Some(Step::Open));
-    assert_eq!(daemon.get("/slow/10").status, 504);
-    daemon.process.signal(nix::sys::signal::SIGTERM);
-    eventually(|| {
-        std::net::TcpStream::connect(daemon.addresses[0]).is_err()
-            && home.path("run").read_dir().unwrap().count() == 0
+    over_all_at_once(|protocol| {
+        let home = Home::over(protocol);
+        let limits = "limits = { response_timeout = \"200ms\", stop_timeout = \"200ms\" }";
+        let daemon = home.start(&format!("access_log = \"log\"\n{limits}\n{SITE}"));
+        let mount = Mounted::at(&home);
+        mount.0.hang_at(Some(Step::Open));
+        assert_eq!(daemon.get("/slow/10").status, 504);
+        daemon.process.signal(nix::sys::signal::SIGTERM);
+        eventually(|| {
+            std::net::TcpStream::connect(daemon.addresses[0]).is_err()
+                && home.path("run").read_dir().unwrap().count() == 0
+        });
+        assert!(std::fs::read_to_string(home.path("log")).unwrap().contains("\" 504 "));
     });
-    assert!(std::fs::read_to_string(home.path("log")).unwrap().contains("\" 504 "));
+}
+
+#[test]
+#[ignore = "needs root, for FUSE"]
+fn a_download_whose_disk_hangs_is_cut() {
+    over_all_at_once(|protocol| {
+        let home = Home::over(protocol);
+        let daemon = home.start(&format!("limits.response_timeout = '2s'\n{SITE}"));
+        let mount = Mounted::at(&home);
+        let mut call = protocol.connect(daemon.addresses[0]).begin("GET", "/slow/1000000000", &[]);
+        assert_eq!(call.head().unwrap().status, 200);
+        call.read().unwrap();
+        mount.0.hang_at(Some(Step::Read));
+        assert!(call.rest().is_err());
+    });
+}
+
+#[test]
+#[ignore = "needs root, for FUSE"]
+fn a_stream_whose_disk_hangs_holds_up_no_other_on_its_connection() {
+    for protocol in [Protocol::H2Plain, Protocol::H2Tls] {
+        let home = Home::over(protocol);
+        home.put("healthy", vec![1; 9 << 20]);
+        let daemon = home.serve("");
+        let mount = Mounted::at(&home);
+        let connection = Connection::open(protocol, daemon.addresses[0], Windows::Open).unwrap();
+        for (round, step) in [Step::LookUp, Step::Open, Step::Read].into_iter().enumerate() {
+            mount.0.hang_at(Some(step));
+            let sizes = [10 + round, (9 << 20) + round];
+            let victims = sizes.map(|size| (size, connection.begin("GET", &format!("/slow/{size}"), &[])));
+            mount.0.await_victim();
+            assert_eq!(connection.get("/healthy").body.len(), 9 << 20, "{step:?}");
+            mount.0.hang_at(None);
+            for (size, mut call) in victims {
+                assert_eq!(call.reply().unwrap().body.len(), size, "{step:?}");
+            }
+        }
+    }
 }
 
 #[test]

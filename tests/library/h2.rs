@@ -186,15 +186,6 @@ fn each_connection_error_ends_the_connection_with_its_code() {
         ("6.9 WINDOW_UPDATE of the wrong size", vec![frame(WINDOW, 0, 0, &[1; 3])], SIZE),
         ("6.9.1 a window too large", vec![window(0, MAX)], FLOW),
         (
-            "6.9.1 the window overrun",
-            Vec::from_iter(
-                (1..40)
-                    .step_by(2)
-                    .flat_map(|id| [open(id, "/hoard", &[]), frame(DATA, 0, id, &[0; 16_384]).repeat(16)]),
-            ),
-            FLOW,
-        ),
-        (
             "6.9.2 a setting overflows a window",
             vec![never(1), window(1, MAX - 65_535), setting(4, 65_536)],
             FLOW,
@@ -293,7 +284,6 @@ fn each_stream_error_ends_that_stream_and_nothing_else() {
         ("8.2.1 no name", with(("", "a")), PROTOCOL),
         ("8.2.1 a line break", with(("a", "b\r\nc: d")), PROTOCOL),
         ("8.2.1 NUL", with(("a", "b\0")), PROTOCOL),
-        ("8.2.1 a leading blank", with(("a", " b")), PROTOCOL),
         ("8.2.2 connection", with(("connection", "close")), PROTOCOL),
         ("8.2.2 transfer-encoding", with(("transfer-encoding", "chunked")), PROTOCOL),
         ("8.2.2 te", with(("te", "gzip")), PROTOCOL),

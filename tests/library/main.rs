@@ -3,7 +3,9 @@
 
 mod bodies;
 mod client;
+mod deadlines;
 mod examples;
+mod exchanges;
 mod files;
 mod flow;
 mod fs;
@@ -11,6 +13,7 @@ mod guard;
 mod h2;
 mod limits;
 mod net;
+mod observed;
 mod reactor;
 mod ring;
 mod server;

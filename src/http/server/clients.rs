@@ -12,10 +12,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use http::StatusCode;
-
-use super::{Request, Response, Trusted};
-use crate::net::Link;
+use super::connection_info::ConnectionInfo;
+use super::forwarded::Trusted;
+use super::request::Request;
 use crate::reactor::Loop;
 
 const CELLS_PER_ROW: usize = 1 << 17;
@@ -104,27 +103,28 @@ impl ClientLimits {
         }
     }
 
-    /// Counts `link` against its client, and seats it if it can. `None` if it cannot even stand.
-    pub(super) fn place(&self, link: &Link, trusted: &Trusted) -> Option<Place> {
-        let Some((limit, table)) = &self.connections else { return Some(Place::Seated) };
-        let place = link.with_peer(|peer, held| {
+    /// Counts a connection against its client, and seats it if it can. `None` if it cannot even stand.
+    pub(super) fn place(&self, connection: &dyn ConnectionInfo, trusted: &Trusted) -> Option<Place> {
+        let mut place = Some(Place::Seated);
+        let Some((limit, table)) = &self.connections else { return place };
+        connection.with_peer(&mut |peer, held| {
             let had = held.as_ref().and_then(|held| held.downcast_ref::<Count>()).map(|count| count.2);
             let client = peer.ip().filter(|&ip| had != Some(Place::Seated) && !trusted.includes(Some(ip)));
-            let Some(client) = client else { return Some(Place::Seated) };
+            let Some(client) = client else { return };
             let stand =
                 || had.is_none().then(|| Count::take(table, client, Place::Standing, MAX_STANDING))?;
-            let Some(count) = Count::take(table, client, Place::Seated, limit.get()).or_else(stand) else {
-                return had;
-            };
-            let place = count.2;
-            *held = Some(count);
-            Some(place)
+            place = had;
+            if let Some(count) = Count::take(table, client, Place::Seated, limit.get()).or_else(stand) {
+                place = Some(count.2);
+                *held = Some(count);
+            }
         });
-        place.unwrap_or(Some(Place::Seated))
+        place
     }
 
     pub(super) fn judge(&self, lp: &Loop, request: &Request<'_>) -> Option<Refusal> {
-        if self.place(request.link?, &request.endpoint.server.trusted.borrow()) != Some(Place::Seated) {
+        let trusted = request.parts.listener.trusted.borrow();
+        if self.place(&**request.parts.connection?, &trusted) != Some(Place::Seated) {
             return Some(Refusal::Connections);
         }
         let (rate, table) = self.rate.as_ref()?;
@@ -141,19 +141,5 @@ impl ClientLimits {
             }
             Err(restored) => Some(Refusal::Rate(Duration::from_nanos(after(restored) - now - period))),
         }
-    }
-}
-
-impl Refusal {
-    pub fn send(self, lp: &mut Loop, response: Response) {
-        let (response, seconds, cause) = match self {
-            Self::Connections => (response.last(), 1, "this client has too many connections"),
-            Self::Rate(wait) => (response, wait.as_secs() + 1, "this client sends requests too fast"),
-        };
-        response.header("Retry-After", seconds.to_string()).send_error(
-            lp,
-            StatusCode::TOO_MANY_REQUESTS,
-            cause,
-        );
     }
 }

@@ -6,12 +6,15 @@ use ipnet::IpNet;
 
 /// The proxies whose word on a client's address is taken.
 #[derive(Default)]
-pub(super) struct Trusted(pub Vec<IpNet>);
+pub(super) struct Trusted {
+    pub networks: Vec<IpNet>,
+    pub unix_peers: bool,
+}
 
 impl Trusted {
-    /// A peer without an IP address is on a Unix socket, and so on this machine.
+    /// A peer without an IP address is on a Unix socket.
     pub fn includes(&self, peer: Option<IpAddr>) -> bool {
-        self.0.iter().any(|network| peer.is_none_or(|peer| network.contains(&peer)))
+        peer.map_or(self.unix_peers, |peer| self.networks.iter().any(|network| network.contains(&peer)))
     }
 
     /// Follows `X-Forwarded-For` back from the peer for as long as each hop is trusted. What comes
@@ -46,7 +49,7 @@ mod tests {
 
     #[test]
     fn only_trusted_hops_are_believed() {
-        let trusted = Trusted(vec!["127.0.0.0/8".parse().unwrap()]);
+        let trusted = Trusted { networks: vec!["127.0.0.0/8".parse().unwrap()], unix_peers: false };
         let cases: [(&str, &[&str], &str); 5] = [
             ("192.0.2.1", &["192.0.2.9"], "192.0.2.1"),
             ("127.0.0.1", &[], "127.0.0.1"),

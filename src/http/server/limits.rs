@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::proto::h1::HeadLimits;
 
-/// The sizes, counts and times of a [`Server`](super::Server). Times hold to within an eighth of the
-/// shortest, or a second.
+/// The sizes, counts and times of a [`Server`](super::Server). Times hold to within a quarter of the
+/// shortest, or two seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
@@ -23,7 +23,8 @@ pub struct Limits {
     pub head_timeout: Duration,
     /// Between two pieces of a request's body: 60 s, then 408.
     pub body_timeout: Duration,
-    /// For the handler to begin its answer once it has the request: 120 s, then 504.
+    /// For the handler to begin its answer once it has the request, and for each read of a file that is
+    /// being sent: 120 s, then 504 or a cut.
     pub response_timeout: Duration,
     /// For the client to take more of a response: 60 s, then a reset.
     pub send_timeout: Duration,
@@ -51,21 +52,6 @@ impl Default for Limits {
     }
 }
 
-/// What a connection waits for.
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub(super) enum Wait {
-    Head,
-    Body,
-    Response,
-    Send,
-    Idle,
-    Linger,
-    /// The next piece of a streamed response, which may take any time.
-    Stream,
-    /// The peer, for every one of its streams. Those have timeouts of their own.
-    Peer,
-}
-
 impl Limits {
     pub(super) fn head(&self) -> HeadLimits {
         HeadLimits {
@@ -73,19 +59,5 @@ impl Limits {
             head_bytes: self.head_bytes,
             fields: self.header_fields,
         }
-    }
-
-    /// In the order of [`Wait`].
-    pub(super) fn timeouts(&self) -> [Duration; 8] {
-        [
-            self.head_timeout,
-            self.body_timeout,
-            self.response_timeout,
-            self.send_timeout,
-            self.idle_timeout,
-            self.linger_timeout,
-            Duration::MAX,
-            Duration::MAX,
-        ]
     }
 }

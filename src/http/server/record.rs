@@ -1,12 +1,21 @@
 //! What is known of an exchange when it has ended, for logs and metrics.
 
+use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use http::Version;
 
-use super::Request;
+use super::connection_info::ConnectionInfo;
+use super::request::Request;
 use crate::reactor::Loop;
+
+/// How many finished traces are kept for their memory: a busy turn's worth.
+const MAX_SPARE_TRACES: usize = 256;
+
+/// A trace that has held more text than this is not kept.
+const MAX_SPARE_BYTES: usize = 2 << 10;
 
 /// One request and its answer, from [`Server::on_exchange`](super::Server::on_exchange).
 ///
@@ -50,7 +59,7 @@ pub(super) struct Trace {
 
 impl Trace {
     /// Reuses the memory of `spare`.
-    pub fn begin(
+    fn begin(
         spare: Option<Box<Self>>,
         lp: &Loop,
         client: Option<IpAddr>,
@@ -68,7 +77,7 @@ impl Trace {
                     .find(|field| field.0.eq_ignore_ascii_case(wanted))
                     .map_or(&[][..], |field| field.1)
             };
-            let texts = [request.method.as_str(), request.authority, request.target].map(str::as_bytes);
+            let texts = [request.method().as_str(), request.authority(), request.target()].map(str::as_bytes);
             for (index, text) in texts.into_iter().chain([field("referer"), field("user-agent")]).enumerate()
             {
                 trace.texts.extend_from_slice(text);
@@ -78,7 +87,7 @@ impl Trace {
         trace
     }
 
-    pub fn record(&self) -> Record<'_> {
+    fn record(&self, now: Instant) -> Record<'_> {
         let mut start = 0;
         let [method, authority, target, referer, user_agent] =
             self.ends.map(|end| &self.texts[std::mem::replace(&mut start, end)..end]);
@@ -93,7 +102,67 @@ impl Trace {
             version,
             status,
             body_bytes,
-            duration: began.elapsed(),
+            duration: now.saturating_duration_since(began),
+        }
+    }
+}
+
+type Observer = Box<dyn FnMut(&mut Loop, &Record<'_>)>;
+
+/// Brings a server's records to its observer, in a callback of their own and a batch at a time.
+#[derive(Default)]
+#[expect(clippy::vec_box, reason = "an exchange holds its trace in a box, which is reused")]
+pub(super) struct Reporter {
+    is_observed: Cell<bool>,
+    /// `None` also while it is being called.
+    observer: Cell<Option<Observer>>,
+    finished: RefCell<Vec<Box<Trace>>>,
+    spare: RefCell<Vec<Box<Trace>>>,
+}
+
+impl Reporter {
+    pub fn set_observer(&self, observer: Observer) {
+        self.is_observed.set(true);
+        self.observer.set(Some(observer));
+    }
+
+    /// Begins a trace, if somebody observes. `request` is `None` if it could not be read.
+    #[inline]
+    pub fn trace(
+        &self,
+        lp: &Loop,
+        connection: &dyn ConnectionInfo,
+        request: Option<&Request<'_>>,
+    ) -> Option<Box<Trace>> {
+        self.is_observed.get().then(|| {
+            let client = request.map_or_else(|| connection.peer_address().ok()?.ip(), Request::client_ip);
+            Trace::begin(self.spare.borrow_mut().pop(), lp, client, request)
+        })
+    }
+
+    pub fn report(self: &Rc<Self>, lp: &mut Loop, trace: Box<Trace>) {
+        let mut finished = self.finished.borrow_mut();
+        finished.push(trace);
+        if finished.len() == 1 {
+            let this = Rc::clone(self);
+            lp.defer(move |lp| this.flush(lp));
+        }
+    }
+
+    fn flush(&self, lp: &mut Loop) {
+        let mut batch = self.finished.take();
+        let Some(mut observer) = self.observer.take() else { return };
+        let now = Instant::now();
+        for trace in &batch {
+            lp.shield(|lp| observer(lp, &trace.record(now)));
+        }
+        // The observer may have named its successor.
+        self.observer.set(self.observer.take().or(Some(observer)));
+        let mut spare = self.spare.borrow_mut();
+        let room = MAX_SPARE_TRACES - spare.len();
+        spare.extend(batch.drain(..).filter(|trace| trace.texts.capacity() <= MAX_SPARE_BYTES).take(room));
+        if self.finished.borrow().is_empty() {
+            self.finished.replace(batch);
         }
     }
 }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use socket2::SockRef;
 
+use super::peer::Peer;
 use super::{Flow, Link, Protocol};
 use crate::buf::Input;
 use crate::net::tls::{Opened, Session};
@@ -13,19 +14,11 @@ use crate::net::{Address, proxy_header};
 use crate::reactor::Loop;
 use crate::sys::Outgoing;
 
-pub(super) enum Peer {
-    /// A PROXY header is to say, and this much of it has come.
-    Announcing(Vec<u8>),
-    /// With what counts the connection against its client.
-    Known(Address, Option<Box<dyn Any>>),
-}
-
 impl Link {
     pub fn peer_address(&self) -> io::Result<Address> {
         let ask = || io::Result::Ok(Address::from_socket(&SockRef::from(&self.socket).peer_addr()?));
-        let peer =
-            self.peer.take().map_or_else(|| ask().map(|address| Box::new(Peer::Known(address, None))), Ok)?;
-        let address = if let Peer::Known(address, _) = &*peer { Ok(address.clone()) } else { ask() };
+        let peer = self.peer.take().map_or_else(|| ask().map(|address| Peer::known(address, false)), Ok)?;
+        let address = if let Peer::Known { address, .. } = &*peer { Ok(address.clone()) } else { ask() };
         self.peer.set(Some(peer));
         address
     }
@@ -35,10 +28,21 @@ impl Link {
     pub fn with_peer<R>(&self, borrower: impl FnOnce(&Address, &mut Option<Box<dyn Any>>) -> R) -> Option<R> {
         let _looked_up = self.peer_address();
         let mut peer = self.peer.take()?;
-        let result =
-            if let Peer::Known(address, held) = &mut *peer { Some(borrower(address, held)) } else { None };
+        let result = if let Peer::Known { address, held, .. } = &mut *peer {
+            Some(borrower(address, held))
+        } else {
+            None
+        };
         self.peer.set(Some(peer));
         result
+    }
+
+    /// Whether a PROXY header has said that the client speaks TLS to the balancer.
+    pub fn is_secure_before_balancer(&self) -> bool {
+        let peer = self.peer.take();
+        let is_secure = matches!(peer.as_deref(), Some(Peer::Known { is_secure: true, .. }));
+        self.peer.set(peer);
+        is_secure
     }
 
     /// The input must start with a PROXY header, whose client then counts as the peer.
@@ -89,6 +93,11 @@ impl Link {
         }
     }
 
+    /// After the end of the input: whether it ended in the middle of a TLS record.
+    pub fn is_cut_within_record(&self) -> bool {
+        self.with_tls(|session| session.is_within_record()) == Some(true)
+    }
+
     /// No more output will be queued. Call it before the last flush.
     pub fn end_output(&self) {
         self.with_tls(Session::end_output);
@@ -123,7 +132,8 @@ impl Link {
         match proxy_header::parse(start) {
             Ok(None) => self.peer.set(peer),
             Ok(Some(header)) => {
-                self.peer.set(header.client.map(|client| Box::new(Peer::Known(Address::Tcp(client), None))));
+                self.peer
+                    .set(header.client.map(|client| Peer::known(Address::Tcp(client), header.is_secure)));
                 if header.length < start.len() {
                     self.decrypt(lp, protocol, Input::borrowed(&start[header.length..]));
                 }

@@ -5,6 +5,8 @@
 
 mod layers;
 mod output;
+mod peer;
+mod progress;
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -12,7 +14,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use layers::Peer;
+use peer::Peer;
 use socket2::SockRef;
 
 use super::spread::Seat;
@@ -24,13 +26,13 @@ use crate::sys::{Completion, Fd, Lent, Op, Outgoing, Payload, Ticket};
 
 const MAX_RECEIVE_BYTES: usize = 128 << 10;
 
-/// A peer that has moved this much has made real progress.
-const STRIDE_BYTES: u16 = 16 << 10;
-
 /// What speaks on a link. None of these is called from inside a method of the link, or after `close`.
 pub(crate) trait Protocol {
     /// Some input may still come after [`Link::pause`].
     fn received(self: Rc<Self>, lp: &mut Loop, input: Input<'_>);
+    /// The peer has ended its input, some of which waits because the link is paused. Only
+    /// [`Link::check_peer`] finds this out.
+    fn ending(self: Rc<Self>, _: &mut Loop) {}
     /// The peer will send no more, but may still read.
     fn ended(self: Rc<Self>, lp: &mut Loop);
     /// Some output has left, or the socket has room after [`Link::await_room`].
@@ -45,6 +47,8 @@ pub(crate) struct Link {
     protocol: Cell<Option<(Weak<dyn Protocol>, Ticket)>>,
     queued: RefCell<Option<Outgoing>>,
     sending_bytes: Cell<usize>,
+    /// What the kernel held undelivered when it was last asked.
+    undelivered_bytes: Cell<u32>,
     send: Cell<Option<OpId>>,
     receive: Cell<Option<OpId>>,
     style: Cell<Style>,
@@ -69,8 +73,8 @@ enum Style {
     Repeating,
     /// One at a time, for a peer that has filled a shared buffer.
     Single,
-    /// Into a buffer of its own, whose size is this power of two.
-    Bulk(u8),
+    /// Into a buffer of its own, whose size is this power of two. `is_due` if bytes are there for it already.
+    Bulk { power: u8, is_due: bool },
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -91,25 +95,23 @@ enum Refusal {
 
 impl Link {
     pub fn new(socket: Fd, seat: Option<Seat>) -> Rc<Self> {
-        let (protocol, queued, sending_bytes, send, receive, corked, resets, in_background, peer, tls) =
-            Default::default();
-        let (style, flow) = (Cell::new(Style::First), Cell::new(Flow::Paused));
         Rc::new(Self {
             socket,
-            protocol,
-            queued,
-            sending_bytes,
-            send,
-            receive,
-            style,
-            flow,
+            protocol: Cell::new(None),
+            queued: RefCell::new(None),
+            sending_bytes: Cell::new(0),
+            undelivered_bytes: Cell::new(0),
+            send: Cell::new(None),
+            receive: Cell::new(None),
+            style: Cell::new(Style::First),
+            flow: Cell::new(Flow::Paused),
             moved: Cell::new(0),
             refusal: Cell::new(Refusal::Fatal),
-            corked,
-            resets,
-            in_background,
-            peer,
-            tls,
+            corked: Cell::new(false),
+            resets: Cell::new(false),
+            in_background: Cell::new(false),
+            peer: Cell::new(None),
+            tls: Cell::new(None),
             _seat: seat,
         })
     }
@@ -173,8 +175,32 @@ impl Link {
             self.pause(lp);
             feed.on_demand(wake);
         } else {
+            self.receive_at_most(feed.capacity());
             self.resume(lp);
             feed.on_abandon(wake);
+        }
+    }
+
+    /// Keeps the next receive to about `bytes`, or to one shared buffer.
+    fn receive_at_most(&self, bytes: usize) {
+        if let Style::Bulk { power, is_due } = self.style.get() {
+            let power = power.min(bytes.max(1).ilog2() as u8);
+            self.style.set(if 1 << power > Lent::CAPACITY {
+                Style::Bulk { power, is_due }
+            } else {
+                Style::Single
+            });
+        }
+    }
+
+    /// Says that no large input is under way, so that the link does not wait with a buffer of its own.
+    #[inline]
+    pub fn expect_little(&self, lp: &mut Loop) {
+        if let Style::Bulk { is_due: false, .. } = self.style.get() {
+            self.style.set(Style::Single);
+            if let Some(receive) = self.receive.get() {
+                lp.cancel(receive);
+            }
         }
     }
 
@@ -191,7 +217,9 @@ impl Link {
         {
             let socket = self.socket.clone();
             let op = match self.style.get() {
-                Style::Bulk(power) => Op::ReceiveInto { socket, buffer: Vec::with_capacity(1 << power) },
+                Style::Bulk { power, .. } => {
+                    Op::ReceiveInto { socket, buffer: Vec::with_capacity(1 << power) }
+                }
                 style => Op::Receive { socket, repeat: style == Style::Repeating },
             };
             let receive = lp.subscribe(op, self.clone());
@@ -204,6 +232,7 @@ impl Link {
 
     fn adapt(&self, lp: &mut Loop, count: usize, more_waiting: bool) {
         let filled = count >= Lent::CAPACITY;
+        let bulk = |bytes: usize| Style::Bulk { power: bytes.ilog2() as u8, is_due: more_waiting };
         self.style.set(match self.style.get() {
             // Nothing may come while a step of the handshake is being computed.
             _ if self.is_handshaking() => Style::First,
@@ -212,23 +241,10 @@ impl Link {
                 self.receive.get().map(|receive| lp.cancel(receive));
                 Style::Single
             }
-            Style::Bulk(_) if filled => {
-                Style::Bulk((count * 2).next_power_of_two().min(MAX_RECEIVE_BYTES).ilog2() as u8)
-            }
-            _ if filled && more_waiting => Style::Bulk((MAX_RECEIVE_BYTES / 2).ilog2() as u8),
+            Style::Bulk { .. } if filled => bulk((count * 2).next_power_of_two().min(MAX_RECEIVE_BYTES)),
+            _ if filled && more_waiting => bulk(MAX_RECEIVE_BYTES / 2),
             _ => Style::Single,
         });
-    }
-
-    /// Counts bytes that have gone to the peer or come from it.
-    #[inline]
-    pub fn note_moved(&self, bytes: usize) {
-        self.moved.update(|moved| moved.saturating_add(bytes.try_into().unwrap_or(u16::MAX)));
-    }
-
-    /// Whether the peer has made real progress since this last said so.
-    pub fn has_made_a_stride(&self) -> bool {
-        (self.moved.get() >= STRIDE_BYTES).then(|| self.moved.set(0)).is_some()
     }
 
     pub fn is_closed(&self) -> bool {

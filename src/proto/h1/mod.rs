@@ -18,7 +18,7 @@ use std::{fmt, io};
 pub use body::{Decoder, Framing};
 pub use fields::with_room;
 use http::StatusCode;
-pub use request::{RequestHead, checked_authority, checked_target};
+pub use request::{RequestHead, checked_authority, checked_target, received_target};
 pub use response::{ResponseHead, allows_body};
 pub use scan::{HeadLimits, Scan, Scanner};
 

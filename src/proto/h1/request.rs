@@ -1,10 +1,14 @@
 //! The head of a request.
 
+use std::borrow::Cow;
+
 use http::{Method, Version};
 use httparse::Header;
+use percent_encoding::percent_encode_byte;
 
 use super::fields::{self, Transport};
 use super::{Error, Framing};
+use crate::error::RequestError;
 use crate::proto::ByteSet;
 
 static HOST: ByteSet = ByteSet::alphanumeric_and(b"-._~");
@@ -13,7 +17,7 @@ static HOST: ByteSet = ByteSet::alphanumeric_and(b"-._~");
 pub struct RequestHead<'a> {
     pub method: Method,
     /// The path and the query, or `*`.
-    pub target: &'a str,
+    pub target: Cow<'a, str>,
     /// The host and the port; empty if none was named.
     pub authority: &'a str,
     pub version: Version,
@@ -33,6 +37,7 @@ impl<'a> RequestHead<'a> {
     ) -> Result<Self, Error> {
         let (method, target, version) = request_line(&head[..first_line - 2])?;
         let (authority, target) = split_target(target, &method)?;
+        let target = received_target(target)?;
         let fields = fields::parse(&head[first_line..], room)?;
         let (mut transport, mut host, mut expects_continue) = (Transport::default(), None, false);
         for field in fields {
@@ -59,7 +64,7 @@ impl<'a> RequestHead<'a> {
 }
 
 #[inline]
-fn request_line(line: &[u8]) -> Result<(Method, &str, Version), Error> {
+fn request_line(line: &[u8]) -> Result<(Method, &[u8], Version), Error> {
     const MALFORMED: Error = Error::Malformed("the request line is not a method, a target and a version");
     let (method, rest) = match line.strip_prefix(b"GET ") {
         Some(rest) => (Method::GET, rest),
@@ -69,29 +74,52 @@ fn request_line(line: &[u8]) -> Result<(Method, &str, Version), Error> {
         }
     };
     let Some((target, [b' ', version @ ..])) = rest.split_last_chunk::<9>() else { return Err(MALFORMED) };
-    Ok((method, checked_target(target)?, fields::version(version)?))
+    Ok((method, target, fields::version(version)?))
 }
 
-#[inline]
+/// Checks a target that we are to send.
 pub fn checked_target(target: &[u8]) -> Result<&str, Error> {
+    match received_target(target)? {
+        Cow::Borrowed(target) => Ok(target),
+        Cow::Owned(_) => Err(Error::Malformed("the target is not UTF-8")),
+    }
+}
+
+/// Checks a client's target. Old ones send bytes of any encoding as they are, which are escaped here.
+#[inline]
+pub fn received_target(target: &[u8]) -> Result<Cow<'_, str>, Error> {
     // Without an early exit, so that it is vectorised.
     if target.iter().fold(false, |bad, &byte| bad | (byte <= b' ') | (byte == 0x7f) | (byte == b'#')) {
         return Err(Error::Malformed("the target has a space, a # or a control character"));
     }
-    str::from_utf8(target).map_err(|_| Error::Malformed("the target is not UTF-8"))
+    Ok(str::from_utf8(target).map_or_else(|_| escaped(target).into(), Cow::Borrowed))
+}
+
+#[cold]
+fn escaped(target: &[u8]) -> String {
+    let mut text = String::with_capacity(3 * target.len());
+    for chunk in target.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().iter().copied().map(percent_encode_byte));
+    }
+    text
 }
 
 /// Takes the scheme and the authority off a target that has them.
 #[inline]
-fn split_target<'a>(target: &'a str, method: &Method) -> Result<(Option<&'a str>, &'a str), Error> {
-    if target.starts_with('/') || (target == "*" && method == Method::OPTIONS) {
+fn split_target<'a>(target: &'a [u8], method: &Method) -> Result<(Option<&'a str>, &'a [u8]), Error> {
+    if target.starts_with(b"/") || (target == b"*" && method == Method::OPTIONS) {
         return Ok((None, target));
     }
-    let is_http = |scheme: &str| scheme.eq_ignore_ascii_case("http") || scheme.eq_ignore_ascii_case("https");
-    let url = target.split_once("://").filter(|(scheme, _)| is_http(scheme));
-    let (_, rest) = url.ok_or(Error::Malformed("the target is neither a path nor an http URL"))?;
-    let (authority, path) = rest.find('/').map_or((rest, "/"), |slash| rest.split_at(slash));
-    Ok((Some(checked_authority(authority.as_bytes())?), path))
+    let after = |scheme: &str| {
+        let (start, rest) = target.split_at_checked(scheme.len())?;
+        start.eq_ignore_ascii_case(scheme.as_bytes()).then_some(rest)
+    };
+    let rest = after("http://").or_else(|| after("https://"));
+    let rest = rest.ok_or(Error::Malformed("the target is neither a path nor an http URL"))?;
+    let (authority, path) =
+        memchr::memchr(b'/', rest).map_or((rest, &b"/"[..]), |slash| rest.split_at(slash));
+    Ok((Some(checked_authority(authority)?), path))
 }
 
 #[inline]
@@ -111,4 +139,11 @@ pub fn checked_authority(authority: &[u8]) -> Result<&str, Error> {
         _ => return Err(INVALID),
     }
     str::from_utf8(authority).map_err(|_| INVALID)
+}
+
+/// For an error in a request, and not in an upstream's response.
+impl From<Error> for RequestError {
+    fn from(error: Error) -> Self {
+        Self::new(error.status(), error.to_string())
+    }
 }

@@ -13,12 +13,13 @@ use crate::proto::headers::{Headers, write_field};
 pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
 #[inline]
-pub fn status_line(out: &mut Vec<u8>, status: StatusCode) {
-    if status == StatusCode::OK {
+pub fn status_line(out: &mut Vec<u8>, status: StatusCode, reason: Option<&[u8]>) {
+    if status == StatusCode::OK && reason.is_none() {
         return out.extend_from_slice(b"HTTP/1.1 200 OK\r\n");
     }
-    for part in ["HTTP/1.1 ", status.as_str(), " ", status.canonical_reason().unwrap_or_default(), "\r\n"] {
-        out.extend_from_slice(part.as_bytes());
+    let reason = reason.unwrap_or(status.canonical_reason().unwrap_or_default().as_bytes());
+    for part in [b"HTTP/1.1 ", status.as_str().as_bytes(), b" ", reason, b"\r\n"] {
+        out.extend_from_slice(part);
     }
 }
 

@@ -18,32 +18,31 @@ const SWELLING_BYTES: usize = 8 << 10;
 /// The four pseudo-headers do not count as fields.
 const PSEUDO_FIELDS: usize = 4;
 
+/// What a frame means for its stream.
 #[derive(Debug, PartialEq)]
-pub enum Event<'a, S> {
+pub enum Event<'a> {
     None,
-    /// A well-formed request, or one that overflowed. Its stream has been made, with a default state.
+    /// A well-formed request, or one that overflowed. Its stream has been made.
     Request {
-        id: StreamId,
         ends: bool,
         length: Option<u64>,
     },
-    /// The bytes are to be [released](Session::release).
+    /// The bytes are to be [credited](Session::credit).
     Data {
-        id: StreamId,
         data: &'a [u8],
         ends: bool,
     },
     /// They end the stream's body.
-    Trailers(StreamId),
+    Trailers,
     /// By either side.
-    Reset(S),
+    Reset,
     /// There may be room to send on this stream.
-    Window(StreamId),
+    Window,
     /// There may be room on any.
     Settings,
 }
 
-type Outcome<'a, S> = Result<Event<'a, S>, Fatal>;
+type Outcome<'a> = Result<Event<'a>, Fatal>;
 
 const fn protocol(reason: &'static str) -> Fatal {
     Fatal(Code::Protocol, reason)
@@ -53,15 +52,10 @@ fn exactly<const SIZE: usize>(frame: &Frame<'_>) -> Result<[u8; SIZE], Fatal> {
     frame.payload.try_into().map_err(|_| Fatal(Code::FrameSize, "a frame has the wrong length for its type"))
 }
 
-impl<S: Default> Session<S> {
+impl Session {
     /// The list of a request's headers, or of its trailers, is left in `fields`.
     #[inline]
-    pub fn receive<'a>(
-        &mut self,
-        frame: Frame<'a>,
-        fields: &mut Fields,
-        out: &mut Vec<u8>,
-    ) -> Outcome<'a, S> {
+    pub fn receive<'a>(&mut self, frame: Frame<'a>, fields: &mut Fields, out: &mut Vec<u8>) -> Outcome<'a> {
         let continues = self.block.as_ref().map(|(opening, _)| opening.stream);
         if continues != (frame.kind == kind::CONTINUATION).then_some(frame.stream) {
             return Err(protocol("a header block is interrupted, or continues nothing"));
@@ -97,15 +91,15 @@ impl<S: Default> Session<S> {
         matches!(self.farewell, Farewell::Final(last) if id > last) || self.reset_by_us.contains(&id)
     }
 
-    fn stream_error<'a>(&mut self, out: &mut Vec<u8>, id: StreamId, code: Code) -> Outcome<'a, S> {
+    fn stream_error<'a>(&mut self, out: &mut Vec<u8>, id: StreamId, code: Code) -> Outcome<'a> {
         if self.is_idle(id) {
             return Err(Fatal(code, "a frame for an idle stream is invalid"));
         }
         self.charge(RESET_COST)?;
-        Ok(self.reset(out, id, code).map_or(Event::None, Event::Reset))
+        Ok(if self.reset(out, id, code) { Event::Reset } else { Event::None })
     }
 
-    fn control<'a>(&mut self, frame: Frame<'a>, fields: &mut Fields, out: &mut Vec<u8>) -> Outcome<'a, S> {
+    fn control<'a>(&mut self, frame: Frame<'a>, fields: &mut Fields, out: &mut Vec<u8>) -> Outcome<'a> {
         let id = frame.stream;
         match frame.kind {
             kind::CONTINUATION => {
@@ -128,7 +122,7 @@ impl<S: Default> Session<S> {
             kind::RST_STREAM => {
                 exactly::<4>(&frame)?;
                 self.charge(RESET_COST - 1)?;
-                return Ok(self.streams.remove(&id).map_or(Event::None, |stream| Event::Reset(stream.state)));
+                return Ok(self.streams.remove(&id).map_or(Event::None, |_| Event::Reset));
             }
             kind::SETTINGS => return self.settings(frame, out),
             kind::PING => match exactly::<8>(&frame)? {
@@ -149,7 +143,7 @@ impl<S: Default> Session<S> {
     }
 
     #[inline]
-    fn headers<'a>(&mut self, frame: Frame<'a>, fields: &mut Fields, out: &mut Vec<u8>) -> Outcome<'a, S> {
+    fn headers<'a>(&mut self, frame: Frame<'a>, fields: &mut Fields, out: &mut Vec<u8>) -> Outcome<'a> {
         let mut block = frame.unpadded()?;
         let mut opening =
             Opening { stream: frame.stream, ends: frame.has(flag::END_STREAM), depends_on_itself: false };
@@ -173,7 +167,7 @@ impl<S: Default> Session<S> {
         block: &[u8],
         fields: &mut Fields,
         out: &mut Vec<u8>,
-    ) -> Outcome<'a, S> {
+    ) -> Outcome<'a> {
         let Opening { stream: id, ends, depends_on_itself } = opening;
         // Also for a stream that is refused, since the table has to stay in step.
         let decoded =
@@ -199,22 +193,14 @@ impl<S: Default> Session<S> {
             Some(length) => length,
             None => return self.stream_error(out, id, Code::Protocol),
         };
-        let (send_window, inflow) = (self.initial_send_window, Inflow::new(STREAM_WINDOW));
-        self.streams.insert(
-            id,
-            Stream {
-                send_window,
-                inflow,
-                expected: length,
-                receiving: !ends,
-                sending: true,
-                state: S::default(),
-            },
-        );
-        Ok(Event::Request { id, ends, length })
+        let inflow = Inflow::new(STREAM_WINDOW);
+        let stream =
+            Stream { send_window: self.initial_send_window, inflow, expected: length, receiving: !ends };
+        self.streams.insert(id, stream);
+        Ok(Event::Request { ends, length })
     }
 
-    fn trailers<'a>(&mut self, opening: Opening, fields: &Fields, out: &mut Vec<u8>) -> Outcome<'a, S> {
+    fn trailers<'a>(&mut self, opening: Opening, fields: &Fields, out: &mut Vec<u8>) -> Outcome<'a> {
         let id = opening.stream;
         let is_ignored = self.is_ignored(id);
         match self.streams.get_mut(&id) {
@@ -226,7 +212,7 @@ impl<S: Default> Session<S> {
                     && request::are_trailers(fields) =>
             {
                 stream.receiving = false;
-                Ok(Event::Trailers(id))
+                Ok(Event::Trailers)
             }
             Some(_) => self.stream_error(out, id, Code::Protocol),
             None if is_ignored => self.charge(1).map(|()| Event::None),
@@ -237,11 +223,12 @@ impl<S: Default> Session<S> {
         }
     }
 
-    fn data<'a>(&mut self, frame: Frame<'a>, out: &mut Vec<u8>) -> Outcome<'a, S> {
+    fn data<'a>(&mut self, frame: Frame<'a>, out: &mut Vec<u8>) -> Outcome<'a> {
         let (id, data, ends, size) =
             (frame.stream, frame.unpadded()?, frame.has(flag::END_STREAM), frame.payload.len() as u32);
         self.inflow.open =
             self.inflow.open.checked_sub(size).ok_or(Fatal(Code::FlowControl, "the window is overrun"))?;
+        self.inflow.release(out, 0, size);
         self.charge((data.is_empty() && !ends).into())?;
         let fault = match self.streams.get_mut(&id).filter(|stream| stream.receiving) {
             None => Code::StreamClosed,
@@ -255,11 +242,10 @@ impl<S: Default> Session<S> {
                 stream.inflow.open -= size;
                 stream.receiving = !ends;
                 stream.expected = stream.expected.map(|rest| rest - data.len() as u64);
-                self.release(out, id, size - data.len() as u32, true);
-                return Ok(Event::Data { id, data, ends });
+                self.credit(out, id, size - data.len() as u32);
+                return Ok(Event::Data { data, ends });
             }
         };
-        self.inflow.release(out, 0, size);
         if self.is_ignored(id) {
             self.charge(1).map(|()| Event::None)
         } else {
@@ -267,7 +253,7 @@ impl<S: Default> Session<S> {
         }
     }
 
-    fn settings<'a>(&mut self, frame: Frame<'a>, out: &mut Vec<u8>) -> Outcome<'a, S> {
+    fn settings<'a>(&mut self, frame: Frame<'a>, out: &mut Vec<u8>) -> Outcome<'a> {
         let (settings, rest) = frame.payload.as_chunks::<6>();
         if !rest.is_empty() || (frame.has(flag::ACK) && !settings.is_empty()) {
             return Err(Fatal(Code::FrameSize, "SETTINGS has the wrong length"));
@@ -296,7 +282,7 @@ impl<S: Default> Session<S> {
         Ok(Event::Settings)
     }
 
-    fn window_update<'a>(&mut self, id: StreamId, increment: u32, out: &mut Vec<u8>) -> Outcome<'a, S> {
+    fn window_update<'a>(&mut self, id: StreamId, increment: u32, out: &mut Vec<u8>) -> Outcome<'a> {
         let window = match self.streams.get_mut(&id) {
             Some(stream) => &mut stream.send_window,
             None if id == 0 => &mut self.send_window,
@@ -305,7 +291,7 @@ impl<S: Default> Session<S> {
         *window += i64::from(increment);
         match (increment, *window) {
             (0, _) => self.stream_error(out, id, Code::Protocol),
-            (_, ..=MAX_WINDOW) => Ok(Event::Window(id)),
+            (_, ..=MAX_WINDOW) => Ok(Event::Window),
             _ => self.stream_error(out, id, Code::FlowControl),
         }
     }

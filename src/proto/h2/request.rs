@@ -1,5 +1,7 @@
 //! A header list as a request (RFC 9113, 8.2 and 8.3).
 
+use std::borrow::Cow;
+
 use http::Method;
 use httparse::Header;
 
@@ -63,7 +65,7 @@ pub(super) fn check(fields: &Fields) -> Option<Option<u64>> {
 
 pub struct RequestHead<'a> {
     pub method: Method,
-    pub target: &'a str,
+    pub target: Cow<'a, str>,
     pub authority: &'a str,
     pub fields: &'a [Header<'a>],
     pub expects_continue: bool,
@@ -87,7 +89,7 @@ impl<'a> RequestHead<'a> {
             match name {
                 b":method" => method = Method::from_bytes(value).map_err(|_| MALFORMED)?,
                 b":path" if value.len() > max_target_bytes => return Err(Error::LineTooLong),
-                b":path" => target = Some(h1::checked_target(value)?),
+                b":path" => target = Some(h1::received_target(value)?),
                 b":authority" | b"host" => authority = h1::checked_authority(value)?,
                 b"expect" if !value.eq_ignore_ascii_case(b"100-continue") => {
                     return Err(Error::UnknownExpectation);

@@ -16,8 +16,10 @@ pub const MAX_STREAMS: usize = 128;
 /// Requests that were reset while their handler is still at work. With more, new ones are refused.
 pub(super) const MAX_ORPHANS: usize = 2 * MAX_STREAMS;
 
-/// What a peer may send ahead of our reading, on one stream and on all.
-pub(super) const STREAM_WINDOW: u32 = 256 << 10;
+/// What a peer may send ahead of our reading on a stream, until that is [widened](Session::widen).
+pub(super) const STREAM_WINDOW: u32 = 64 << 10;
+
+/// This one is given back as bytes arrive, so that no stream can use up another's room.
 pub(super) const CONNECTION_WINDOW: u32 = 2 << 20;
 
 pub(super) const DEFAULT_WINDOW: i64 = 65_535;
@@ -32,9 +34,8 @@ const USEFUL_BYTES: usize = 256;
 
 pub(super) const FAREWELL_PING: &[u8; 8] = b"farewell";
 
-/// `S` is what the driver keeps for a stream.
-pub struct Session<S> {
-    pub(super) streams: HashMap<StreamId, Stream<S>>,
+pub struct Session {
+    pub(super) streams: HashMap<StreamId, Stream>,
     pub(super) limits: HeadLimits,
     pub(super) decoder: hpack::Decoder,
     /// A header block that waits for its CONTINUATION.
@@ -54,14 +55,12 @@ pub struct Session<S> {
     allowance: u32,
 }
 
-pub(super) struct Stream<S> {
+pub(super) struct Stream {
     pub send_window: i64,
     pub inflow: Inflow,
     /// What its `content-length` still promises.
     pub expected: Option<u64>,
     pub receiving: bool,
-    pub sending: bool,
-    pub state: S,
 }
 
 /// What a HEADERS frame said besides its block.
@@ -84,26 +83,27 @@ pub(super) enum Farewell {
 /// A window that the peer sends into.
 pub(super) struct Inflow {
     pub open: u32,
+    size: u32,
     /// Read by us, and not yet given back.
     consumed: u32,
 }
 
 impl Inflow {
     pub fn new(size: u32) -> Self {
-        Self { open: size, consumed: 0 }
+        Self { open: size, size, consumed: 0 }
     }
 
     /// Gives back in batches, to save frames.
     pub fn release(&mut self, out: &mut Vec<u8>, stream: StreamId, count: u32) {
         self.consumed += count;
-        if self.consumed >= STREAM_WINDOW / 4 {
+        if self.consumed >= self.size / 4 {
             frame::write(out, kind::WINDOW_UPDATE, 0, stream, &self.consumed.to_be_bytes());
             self.open += std::mem::take(&mut self.consumed);
         }
     }
 }
 
-impl<S> Session<S> {
+impl Session {
     /// Writes our preface.
     pub fn new(out: &mut Vec<u8>, limits: HeadLimits) -> Self {
         let settings =
@@ -137,26 +137,10 @@ impl<S> Session<S> {
         }
     }
 
-    #[inline]
-    pub fn stream(&mut self, id: StreamId) -> Option<&mut S> {
-        self.streams.get_mut(&id).map(|stream| &mut stream.state)
-    }
-
-    pub fn stream_ids(&self) -> Vec<StreamId> {
-        self.streams.keys().copied().collect()
-    }
-
-    pub fn all_streams(&self, hold: impl Fn(&S) -> bool) -> bool {
-        self.streams.values().all(|stream| hold(&stream.state))
-    }
-
-    /// Notes a stream that has ended before its handler has answered.
-    pub fn add_orphan(&mut self, id: StreamId) {
-        self.orphans.push(id);
-    }
-
-    pub fn release_orphan(&mut self, id: StreamId) {
+    /// Says whether a handler is still at work for a stream that has ended.
+    pub fn set_orphan(&mut self, id: StreamId, is_orphan: bool) {
         self.orphans.retain(|&orphan| orphan != id);
+        self.orphans.extend(is_orphan.then_some(id));
     }
 
     pub fn has_streams(&self) -> bool {
@@ -167,7 +151,7 @@ impl<S> Session<S> {
         self.block.is_some() || !self.has_settings
     }
 
-    pub fn charge(&mut self, cost: u32) -> Result<(), Fatal> {
+    pub(super) fn charge(&mut self, cost: u32) -> Result<(), Fatal> {
         let rest = self.allowance.checked_sub(cost);
         self.allowance = rest.ok_or(Fatal(Code::EnhanceYourCalm, "too many frames that serve no request"))?;
         Ok(())
@@ -182,19 +166,23 @@ impl<S> Session<S> {
     }
 
     /// Says that `count` bytes which came on a stream have been read, so that the peer may send more.
-    /// For those that were only thrown away, the stream's own window stays as it is.
-    pub fn release(&mut self, out: &mut Vec<u8>, id: StreamId, count: u32, wanted: bool) {
-        self.inflow.release(out, 0, count);
-        if let Some(stream) = self.streams.get_mut(&id).filter(|stream| wanted && stream.receiving) {
+    pub fn credit(&mut self, out: &mut Vec<u8>, id: StreamId, count: u32) {
+        if let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.receiving) {
             stream.inflow.release(out, id, count);
         }
     }
 
-    /// Whether the peer has sent all that it may on the stream.
-    pub fn is_peer_blocked(&self, id: StreamId) -> bool {
-        self.streams
-            .get(&id)
-            .is_some_and(|stream| stream.receiving && stream.inflow.open < MAX_PAYLOAD_BYTES as u32)
+    /// Makes a stream's window larger for good.
+    pub fn widen(&mut self, out: &mut Vec<u8>, id: StreamId, count: u32) {
+        if let Some(stream) = self.streams.get_mut(&id) {
+            stream.inflow.size += count;
+        }
+        self.credit(out, id, count);
+    }
+
+    /// Whether the stream's window has room for a whole frame.
+    pub fn peer_may_send(&self, id: StreamId) -> bool {
+        self.streams.get(&id).is_some_and(|stream| stream.inflow.open >= MAX_PAYLOAD_BYTES as u32)
     }
 
     /// Sends the header block that `encode` writes.
@@ -230,61 +218,46 @@ impl<S> Session<S> {
                 piece,
             );
         }
-        if let Some(stream) = self.streams.get_mut(&id).filter(|_| ends) {
-            stream.sending = false;
-        }
     }
 
     pub fn has_send_window(&self) -> bool {
         self.send_window > 0
     }
 
-    /// Sends one frame from the front of `data`, as the windows allow, and says how much that was.
-    /// `None` if they allow nothing. With `ends`, the frame that empties `data` ends the stream.
+    /// Returns how much both windows let a stream send.
     #[inline]
-    pub fn send_data(
-        &mut self,
-        out: &mut SendQueue,
-        id: StreamId,
-        data: &mut Bytes,
-        ends: bool,
-    ) -> Option<usize> {
-        let stream = self.streams.get_mut(&id)?;
-        let count = data
-            .len()
-            .min(stream.send_window.min(self.send_window).clamp(0, MAX_PAYLOAD_BYTES as i64) as usize);
-        if count == 0 && !data.is_empty() {
-            return None;
+    pub fn send_window(&self, id: StreamId) -> usize {
+        self.streams.get(&id).map_or(0, |stream| stream.send_window.min(self.send_window).max(0) as usize)
+    }
+
+    /// Sends one frame, which must fit the [windows](Self::send_window).
+    #[inline]
+    pub fn send_data(&mut self, out: &mut SendQueue, id: StreamId, data: &Bytes, ends: bool) {
+        debug_assert!(data.len() <= self.send_window(id).min(MAX_PAYLOAD_BYTES));
+        if !ends && let Some(stream) = self.streams.get_mut(&id) {
+            stream.send_window -= data.len() as i64;
         }
-        stream.sending = !ends || count < data.len();
-        stream.send_window -= count as i64;
-        self.send_window -= count as i64;
-        out.tail().extend_from_slice(&frame::head(
-            kind::DATA,
-            if stream.sending { 0 } else { flag::END_STREAM },
-            id,
-            count,
-        ));
-        out.push(&data.split_to(count));
+        self.send_window -= data.len() as i64;
+        let flags = if ends { flag::END_STREAM } else { 0 };
+        out.tail().extend_from_slice(&frame::head(kind::DATA, flags, id, data.len()));
+        out.push(data);
         // The peer may answer with an update for each of the two windows.
-        self.reward(if count >= USEFUL_BYTES { 2 } else { 0 });
-        Some(count)
+        self.reward(if data.len() >= USEFUL_BYTES { 2 } else { 0 });
     }
 
-    /// Forgets a stream if both sides have ended it.
+    /// Forgets a stream that both sides have ended.
     #[inline]
-    pub fn take_finished(&mut self, id: StreamId) -> Option<S> {
-        let std::collections::hash_map::Entry::Occupied(entry) = self.streams.entry(id) else { return None };
-        let state = (!entry.get().sending && !entry.get().receiving).then(|| entry.remove().state)?;
+    pub fn close(&mut self, id: StreamId) {
+        self.streams.remove(&id);
         self.reward(2);
-        Some(state)
     }
 
-    pub fn reset(&mut self, out: &mut Vec<u8>, id: StreamId, code: Code) -> Option<S> {
+    /// Returns whether the stream was open.
+    pub fn reset(&mut self, out: &mut Vec<u8>, id: StreamId, code: Code) -> bool {
         frame::write(out, kind::RST_STREAM, 0, id, &(code as u32).to_be_bytes());
         self.reset_by_us.truncate(2 * MAX_STREAMS);
         self.reset_by_us.push_front(id);
-        self.streams.remove(&id).map(|stream| stream.state)
+        self.streams.remove(&id).is_some()
     }
 
     /// Begins a graceful end. Further calls do nothing.
@@ -312,12 +285,11 @@ impl<S> Session<S> {
         self.farewell != Farewell::None
     }
 
-    /// No stream is open, and none will be.
-    pub fn is_over(&self) -> bool {
-        matches!(self.farewell, Farewell::Final(_)) && self.streams.is_empty()
+    pub fn is_closed_to_new_streams(&self) -> bool {
+        matches!(self.farewell, Farewell::Final(_))
     }
 
-    pub fn take_all(&mut self) -> Vec<S> {
-        self.streams.drain().map(|(_, stream)| stream.state).collect()
+    pub fn forget_streams(&mut self) {
+        self.streams.clear();
     }
 }

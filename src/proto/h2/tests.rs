@@ -12,7 +12,7 @@ const GET: &[u8] = b"\x82\x86\x84\x01\x01a";
 
 struct Peer {
     framer: Framer,
-    session: Session<()>,
+    session: Session,
     out: SendQueue,
     events: Vec<String>,
 }
@@ -96,7 +96,9 @@ proptest! {
                 windows[1..].iter_mut().for_each(|window| *window += change);
             } else {
                 let mut data = Bytes::from(vec![0; amount as usize]);
-                while !data.is_empty() && peer.session.send_data(&mut peer.out, ids[which], &mut data, false).is_some() {}
+                while let count @ 1.. = data.len().min(peer.session.send_window(ids[which])).min(frame::MAX_PAYLOAD_BYTES) {
+                    peer.session.send_data(&mut peer.out, ids[which], &data.split_to(count), false);
+                }
                 let sent = peer.sent().iter().filter(|frame| frame.0 == kind::DATA).map(|frame| frame.2.len() as i64).sum::<i64>();
                 prop_assert_eq!(sent, windows[0].min(windows[which]).clamp(0, amount.into()));
                 (windows[0], windows[which]) = (windows[0] - sent, windows[which] - sent);
@@ -112,12 +114,12 @@ proptest! {
         for (length, padding, reads) in steps {
             let payload = [vec![padding], vec![0; length as usize + usize::from(padding)]].concat();
             let released = if reads { std::mem::take(&mut unread) } else { 0 };
-            peer.session.release(peer.out.tail(), 1, released, true);
+            peer.session.credit(peer.out.tail(), 1, released);
             for (kind, id, payload) in peer.sent().into_iter().filter(|frame| frame.0 != kind::SETTINGS) {
                 prop_assert_eq!(kind, kind::WINDOW_UPDATE);
                 windows[id as usize] += u32::from_be_bytes(payload.try_into().unwrap());
             }
-            prop_assert!(windows[0] + unread <= CONNECTION_WINDOW && windows[1] + unread <= STREAM_WINDOW);
+            prop_assert!(windows[0] <= CONNECTION_WINDOW && windows[0] > CONNECTION_WINDOW / 2 && windows[1] + unread <= STREAM_WINDOW);
             prop_assert!(windows[1] + unread > STREAM_WINDOW / 2);
             if payload.len() as u32 <= windows[1] {
                 peer.take(&encoded(kind::DATA, flag::PADDED, 1, &payload)).unwrap();

@@ -11,7 +11,7 @@ use std::ops::Range;
 use http::StatusCode;
 
 use super::{Code, Fatal};
-use crate::proto::{TOKEN, is_field_text};
+use crate::proto::{TOKEN, is_field_value};
 
 /// The size of the dynamic table that we allow, which is the protocol's default.
 const TABLE_BYTES: usize = 4096;
@@ -133,14 +133,13 @@ struct Entry {
     is_sound: bool,
 }
 
-/// By RFC 9113, 8.2.1.
+/// By RFC 9113, 8.2.1, but for blanks around a value. Clients do send those, and they are trimmed.
 #[inline]
 fn is_sound(name: &[u8], value: &[u8]) -> bool {
     let name = name.trim_prefix(b":");
     !name.is_empty()
         && name.iter().all(|&byte| TOKEN.contains(byte) && !byte.is_ascii_uppercase())
-        && value.iter().fold(true, |all, &byte| all & is_field_text(byte))
-        && value.trim_ascii().len() == value.len()
+        && is_field_value(value)
 }
 
 pub struct Decoder {
@@ -189,7 +188,9 @@ impl Decoder {
             } else if fields.overflowed {
                 text.truncate(start);
             } else {
-                fields.spans.push((start..middle, middle..text.len()));
+                let value = text[middle..].trim_ascii_start();
+                let value_start = text.len() - value.len();
+                fields.spans.push((start..middle, value_start..value_start + value.trim_ascii_end().len()));
                 fields.has_bad_text |= !is_sound;
             }
         }

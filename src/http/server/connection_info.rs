@@ -1,0 +1,41 @@
+//! All that a request knows of the connection and the listener that it came by.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+
+use super::forwarded::Trusted;
+use crate::net::{Address, Link};
+
+/// A connection of any transport.
+pub(super) trait ConnectionInfo: Any {
+    fn peer_address(&self) -> io::Result<Address>;
+
+    /// Whether the client speaks TLS, to us or to a balancer whose PROXY header says so.
+    fn is_secure(&self) -> bool;
+
+    /// Lends the peer's address, and a place for a value that is to last as long as the connection. It
+    /// does nothing while the peer is unknown.
+    fn with_peer(&self, borrower: &mut dyn FnMut(&Address, &mut Option<Box<dyn Any>>));
+}
+
+impl ConnectionInfo for Link {
+    fn peer_address(&self) -> io::Result<Address> {
+        Link::peer_address(self)
+    }
+
+    fn is_secure(&self) -> bool {
+        Link::is_secure(self) || self.is_secure_before_balancer()
+    }
+
+    fn with_peer(&self, borrower: &mut dyn FnMut(&Address, &mut Option<Box<dyn Any>>)) {
+        Link::with_peer(self, borrower);
+    }
+}
+
+/// A listener, which outlasts the connections of saved requests.
+pub(super) struct ListenerInfo {
+    pub address: Address,
+    pub trusted: Rc<RefCell<Trusted>>,
+}
