@@ -19,7 +19,6 @@ mod client;
 mod decode;
 #[cfg(feature = "multipart")]
 mod multipart;
-mod outflow;
 mod server;
 
 pub use ::http::{Extensions, Method, StatusCode, Version};

@@ -187,16 +187,6 @@ impl Headers {
         write_field(&mut self.lines, name, value.as_ref());
     }
 
-    /// As [`Self::push`], for a value in parts.
-    #[cfg(feature = "handlers")]
-    pub(crate) fn push_parts<'a>(&mut self, name: &str, parts: impl IntoIterator<Item = &'a [u8]>) {
-        self.note(name);
-        self.lines.extend_from_slice(name.as_bytes());
-        self.lines.extend_from_slice(b": ");
-        parts.into_iter().for_each(|part| self.lines.extend_from_slice(part));
-        self.lines.extend_from_slice(b"\r\n");
-    }
-
     /// Removes every field of that name.
     pub fn remove(&mut self, name: &str) {
         if self.get(name).is_some() {

@@ -10,4 +10,4 @@ pub mod path;
 pub mod range;
 mod text;
 
-pub use text::{ByteSet, TOKEN, decimal, is_field_text, is_field_value, list};
+pub use text::{ByteSet, TOKEN, decimal, is_field_value, list};

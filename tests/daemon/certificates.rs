@@ -63,6 +63,32 @@ fn a_renewal_by_swapped_links_is_taken_up_once_both_halves_match() {
 }
 
 #[test]
+fn files_that_hang_stop_no_handshake_and_no_other_renewal() {
+    let home = Home::new();
+    let names = ["a.test", "b.test", "c.test"];
+    let pairs = names.map(|name| tls::pair(&[name]));
+    let mut config = String::new();
+    for (name, pair) in names.iter().zip(&pairs) {
+        install(&home, name, pair);
+        config += &secured(&SITE.replace("[site.route", &format!("hosts = \"{name}\"\n[site.route")), name);
+    }
+    let daemon = home.start_capped(1, &config);
+    // Opening a pipe waits for a writer, as it would for a mount that hangs.
+    nix::unistd::mkfifo(&home.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    home.link("a.test.cert", "pipe");
+    home.link("b.test.cert", "pipe");
+    std::thread::sleep(std::time::Duration::from_millis(1100));
+    for _ in 0..3 {
+        assert!(names.iter().zip(&pairs).all(|(name, pair)| presents(&daemon, name, pair)));
+    }
+    let renewed = tls::pair(&["c.test"]);
+    install(&home, "c.test", &renewed);
+    eventually(|| presents(&daemon, "c.test", &renewed));
+    assert!(home.ringloop("status", &[]).unwrap().contains("is for a.test"));
+    daemon.stop();
+}
+
+#[test]
 fn a_bad_file_is_named_with_its_fault() {
     let (home, pair) = (Home::new(), tls::pair(&["localhost"]));
     home.configure(&secured(SITE, "site"));

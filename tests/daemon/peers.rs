@@ -4,6 +4,7 @@ use std::process::Command;
 
 use crate::store::{self, OPEN};
 use crate::support::child::Running;
+use crate::support::client::UNSIZED;
 use crate::support::noise;
 use crate::support::protocols::Protocol;
 use crate::{Home, finish};
@@ -64,6 +65,53 @@ fn a_node_backend_has_websockets_events_and_trailers() {
         assert!(frames.contains("sum: 42"), "{frames}");
         assert!(!daemon.stop().contains("ERROR"));
     }
+}
+
+const DJANGO: &str = "
+from django.conf import settings
+from django.core.wsgi import get_wsgi_application
+from django.http import HttpResponse
+from django.urls import path
+
+def echo(request):
+    return HttpResponse(request.FILES['file'].read() if request.method == 'POST' else request.body)
+
+settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=['localhost'], DATA_UPLOAD_MAX_MEMORY_SIZE=None)
+urlpatterns = [path('app', echo)]
+application = get_wsgi_application()
+";
+
+#[test]
+#[ignore = "needs Django and gunicorn"]
+fn django_under_gunicorn_loses_no_body() {
+    let project = Home::new();
+    project.write("echo.py", DJANGO);
+    let mut command = Command::new("gunicorn");
+    command.current_dir(project.path("")).env("HOME", project.path("")).args([
+        "--bind",
+        "127.0.0.1:0",
+        "echo",
+    ]);
+    let mut backend = Running::start(command);
+    let line = backend.says("Listening at");
+    let url = line.split(' ').find(|word| word.starts_with("http://")).unwrap();
+    for protocol in [Protocol::Plain, Protocol::Tls, Protocol::H2Plain, Protocol::H2Tls] {
+        let home = Home::over(protocol);
+        let daemon = home.serve(&format!("[site.route.\"/app\"]\nproxy = \"{url}\""));
+        let connection = protocol.connect(daemon.addresses[0]);
+        for size in [5, 200_000, 5_000_000] {
+            let file = noise(size, 1);
+            let part = b"--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"a\"\r\n\r\n";
+            let form = [&part[..], &file, b"\r\n--b--\r\n"].concat();
+            let fields = [UNSIZED, "Content-Type: multipart/form-data; boundary=b"];
+            for (method, body) in [("PUT", &file), ("POST", &form)] {
+                let reply = connection.send(method, "/app", &fields, body).unwrap();
+                assert!(reply.status == 200 && reply.body == file, "{method} of {size} over {protocol:?}");
+            }
+        }
+    }
+    backend.signal(nix::sys::signal::SIGINT);
+    backend.ends();
 }
 
 #[test]

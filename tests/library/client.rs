@@ -3,12 +3,12 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use ringloop::flow::Handle;
-use ringloop::http::{Client, ClientRequest, Request, Response};
+use ringloop::http::{Client, ClientRequest, Headers, Health, Method, Request, Response, UpstreamGroup};
 use ringloop::stream::{self, Reader};
 use ringloop::{Loop, is_cancelled};
 use serde_json::{Value, json};
 
-use crate::support::noise;
+use crate::support::{PATIENCE, noise};
 use crate::{Served, outcome};
 
 fn handle(lp: &mut Loop, request: Request<'_>, response: Response) {
@@ -202,4 +202,59 @@ fn redirects_and_bodies_are_taken_up_to_their_limits() {
         let succeeds = |count| text(Client::new().get(server.url(&format!("{path}?{count}")))).is_ok();
         assert_eq!([limit, limit + 1].map(succeeds), [true, false], "{path}");
     }
+}
+
+#[test]
+fn interim_responses_are_handed_over_up_to_their_limit() {
+    for (count, succeeds) in [(10_000, true), (10_001, false)] {
+        let reply = "HTTP/1.1 102 Wait\r\n\r\n".repeat(count) + "HTTP/1.1 204 Done\r\n\r\n";
+        let url = scripted(vec![&*vec![&*reply.leak()].leak()].leak());
+        let (heard, hearing) = std::sync::mpsc::channel();
+        let request = Client::new().get(url).on_interim(move |_, status, _| heard.send(status).unwrap());
+        let reason = outcome(|lp, done| request.send(lp, done)).ok().and_then(|response| response.reason);
+        assert_eq!(reason.as_deref(), succeeds.then_some(&b"Done"[..]));
+        assert_eq!(hearing.try_iter().filter(|&status| status == 102).count(), 10_000);
+    }
+}
+
+#[test]
+fn headers_that_were_received_cannot_frame_a_request() {
+    let server = Served::new(handle);
+    let received: Headers =
+        outcome(|lp, done| Client::new().get(server.url("/bytes?1")).send(lp, done)).unwrap().headers;
+    assert_eq!(received.get("Content-Length"), Some(&b"1"[..]));
+    let request = Client::new().post(server.url("/describe")).headers(received).body("four");
+    assert_eq!(text(request).unwrap(), "POST /describe - b\"four\"");
+}
+
+#[test]
+fn a_group_gives_a_stream_to_the_server_that_can_be_reached() {
+    let server = Served::new(handle);
+    let origins = ["http://127.0.0.1:0", &server.url("")].map(|origin| origin.parse().unwrap());
+    let group = UpstreamGroup::new(&origins, &Health::default());
+    let request =
+        Client::new().request_to_group(&group, Method::POST, "/describe").body(Reader::from("sent"));
+    assert_eq!(text(request).unwrap(), "POST /describe - b\"sent\"");
+}
+
+#[test]
+fn a_kept_connection_holds_each_request_to_its_own_timeout() {
+    let server = Served::new(handle);
+    let client = Client::new();
+    let requests = [
+        client.get(server.url("/port")),
+        client.get(server.url("/never")).idle_timeout(Duration::from_millis(30)),
+    ];
+    let task = async move |handle: Handle| {
+        let mut errors = Vec::new();
+        for request in requests {
+            errors.push(handle.call(|lp, done| request.timeout(PATIENCE).fetch(lp, done)).await.err());
+        }
+        errors
+    };
+    let errors = outcome(|lp, done| lp.spawn(task, done));
+    assert!(
+        errors[0].is_none() && errors[1].as_ref().unwrap().to_string().ends_with("after 30ms"),
+        "{errors:?}"
+    );
 }

@@ -1,287 +1,279 @@
-//! One request, from its start to the end of its response, through retries and redirects.
+//! One request, from its start to the end of its response.
+//!
+//! [`Call::attempt`] sends it once. A failure leads back there if [`Call::prepare_retry`] allows, and so does
+//! an answer that is a redirect. Any other outcome is the result.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::io;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::connection::{Connection, Reached};
-use super::{ClientResponse, Message, Pool, Settings};
-use crate::error::{cancelled, context, timed_out};
-use crate::http::{Body, Headers, Method, StatusCode};
-use crate::net::{self, Protocol};
+use http::StatusCode;
+
+use super::group::{Choice, UpstreamGroup};
+use super::pool::Pool;
+use super::redirect::Redirects;
+use super::response::ClientResponse;
+use super::transport::{Failed, Observer, Outbound, Reached, Transport};
+use crate::error::{cancelled, context, duplicate, is_shortage, timed_out};
+use crate::http::body::Body;
+use crate::proto::headers::Headers;
 use crate::reactor::{Loop, OpId, Stored, TimerId};
-use crate::stream::{Reader, Writer};
+
+pub(super) type OnInterim = Box<dyn Fn(&mut Loop, StatusCode, Headers)>;
+
+/// All that a request was told before it is sent.
+pub(super) struct Plan {
+    pub request: Outbound,
+    pub body: Body,
+    pub group: Option<UpstreamGroup>,
+    pub redirects: u32,
+    pub timeout: Option<Duration>,
+    pub on_interim: Option<OnInterim>,
+}
 
 pub(super) struct Call {
     pool: Rc<Pool>,
-    message: RefCell<Message>,
-    settings: Settings,
-    /// `None` if there is no limit on the whole call.
-    started: Option<Instant>,
+    on_interim: Option<OnInterim>,
+    state: RefCell<State>,
     /// Taken when a response or an error is handed over.
-    done: Cell<Option<Stored<io::Result<ClientResponse>>>>,
-    redirects: Cell<u32>,
-    /// The body was a stream, and has been given to a connection.
-    spent: Cell<bool>,
-    stage: RefCell<Stage>,
-    id: Cell<Option<OpId>>,
-    timer: Cell<Option<TimerId>>,
+    done: RefCell<Option<Stored<io::Result<ClientResponse>>>>,
 }
 
-enum Stage {
-    Connecting(OpId),
-    Exchanging(Weak<Connection>),
-    Over,
+struct State {
+    request: Outbound,
+    /// `None` if it is a stream that an attempt has taken.
+    body: Option<Body>,
+    /// Gone once an upstream has answered.
+    choice: Option<Choice>,
+    redirects: Redirects,
+    /// The request has been sent again after a server may have seen it.
+    was_repeated: bool,
+    attempt_began: Instant,
+    /// The connecting or the exchange that is under way.
+    step: Option<OpId>,
+    /// The answers whose bodies have not ended, which includes those of redirects.
+    open_answers: u32,
+    /// Why it was given up.
+    stopped: Option<io::Error>,
+    id: Option<OpId>,
+    deadline: Option<TimerId>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Connection {
+    Any,
+    New,
 }
 
 impl Call {
     pub fn start(
         lp: &mut Loop,
         pool: Rc<Pool>,
-        message: Message,
-        settings: Settings,
+        plan: Plan,
         done: Stored<io::Result<ClientResponse>>,
     ) -> OpId {
-        let (redirects, spent, id, timer) = Default::default();
-        let (message, done, stage) =
-            (RefCell::new(message), Cell::new(Some(done)), RefCell::new(Stage::Over));
-        let call = Rc::new(Self {
-            pool,
-            message,
-            started: settings.timeout.map(|_| Instant::now()),
-            settings,
-            done,
-            redirects,
-            spent,
-            stage,
-            id,
-            timer,
-        });
+        let mut state = State {
+            request: plan.request,
+            body: Some(plan.body),
+            choice: plan.group.map(|group| Choice::new(group, lp.now())),
+            redirects: Redirects::up_to(plan.redirects),
+            was_repeated: false,
+            attempt_began: lp.now(),
+            step: None,
+            open_answers: 0,
+            stopped: None,
+            id: None,
+            deadline: None,
+        };
+        state.aim();
+        let call =
+            Rc::new(Self { pool, on_interim: plan.on_interim, state: state.into(), done: Some(done).into() });
         let on_cancel = Rc::clone(&call);
         let id = lp.cancellable(move |lp| on_cancel.give_up(lp, cancelled()));
-        call.id.set(Some(id));
-        call.check_time_in(lp, call.settings.idle_timeout);
-        call.attempt(lp, true);
+        call.state.borrow_mut().id = Some(id);
+        if let Some(limit) = plan.timeout {
+            let on_timeout = Rc::clone(&call);
+            let deadline = lp.set_timeout(limit, move |lp| on_timeout.give_up(lp, timed_out(limit)));
+            call.state.borrow_mut().deadline = Some(deadline);
+        }
+        call.attempt(lp, Connection::Any);
         id
     }
 
-    fn attempt(self: &Rc<Self>, lp: &mut Loop, may_reuse: bool) {
-        let message = self.message.borrow();
-        if let Some(connection) = may_reuse.then(|| self.pool.take(message.url.origin())).flatten() {
-            drop(message);
-            return self.exchange(lp, &connection);
+    fn attempt(self: &Rc<Self>, lp: &mut Loop, connection: Connection) {
+        let state = &mut *self.state.borrow_mut();
+        state.attempt_began = lp.now();
+        let Outbound { url, patience, .. } = &state.request;
+        if connection == Connection::Any
+            && let Some(transport) = self.pool.take(lp, url.origin())
+        {
+            return state.send(lp, transport, self.clone());
         }
-        let (this, secure) = (Rc::clone(self), message.url.is_secure());
-        let connected = move |lp: &mut Loop, stream| this.connected(lp, stream, secure);
-        self.stage.replace(Stage::Connecting(net::connect(
-            lp,
-            &message.url.endpoint(),
-            self.settings.connect_timeout.unwrap_or(self.settings.idle_timeout),
-            connected,
-        )));
-    }
-
-    fn connected(self: Rc<Self>, lp: &mut Loop, stream: io::Result<net::Stream>, needs_tls: bool) {
-        match stream {
-            _ if self.id.get().is_none() => {}
-            Ok(stream) if needs_tls => {
-                let this = Rc::clone(&self);
-                let secured = move |lp: &mut Loop, stream| this.connected(lp, stream, false);
-                self.stage.replace(Stage::Connecting(self.pool.tls.connect(
-                    lp,
-                    stream,
-                    self.message.borrow().url.host(),
-                    secured,
-                )));
-            }
-            Ok(stream) => {
-                let connection = Connection::open(lp, stream, self.message.borrow().url.is_named());
-                self.exchange(lp, &connection);
-            }
-            Err(error) => self.fail_over(lp, error),
-        }
-    }
-
-    fn exchange(self: &Rc<Self>, lp: &mut Loop, connection: &Rc<Connection>) {
-        self.stage.replace(Stage::Exchanging(Rc::downgrade(connection)));
-        let mut message = self.message.borrow_mut();
-        let body = match &message.body {
-            Body::Empty => Body::Empty,
-            Body::Bytes(bytes) => bytes.clone().into(),
-            Body::File(contents) => contents.clone().into(),
-            Body::Stream(_) => {
-                self.spent.set(true);
-                std::mem::take(&mut message.body)
-            }
-        };
-        connection.begin(lp, Rc::clone(self), &message, body);
-    }
-
-    /// One timer serves both limits, and is moved only when it fires.
-    fn check_time_in(self: &Rc<Self>, lp: &mut Loop, idle: Duration) {
-        let Settings { connect_timeout, .. } = self.settings;
-        let may_shake_hands =
-            self.message.borrow().url.is_secure() && self.connection().is_none_or(|it| it.is_handshaking());
-        let next = [self.time_left(), connect_timeout.filter(|_| may_shake_hands).map(|limit| limit / 8)];
         let this = Rc::clone(self);
-        self.timer.set(Some(
-            lp.set_timeout(next.into_iter().flatten().fold(idle, Duration::min), |lp| this.check_time(lp)),
-        ));
+        let timeout = patience.connect.unwrap_or(patience.silence);
+        state.step = Some(self.pool.connect(lp, url, timeout, |lp, transport| this.connected(lp, transport)));
     }
 
-    fn check_time(self: Rc<Self>, lp: &mut Loop) {
-        let Settings { timeout, connect_timeout, idle_timeout, streams_may_pause, .. } = self.settings;
-        let connection = self.connection();
-        let quiet = connection
-            .as_ref()
-            .map_or(Duration::ZERO, |connection| connection.silence(lp, streams_may_pause));
-        let stalled =
-            connection.filter(|it| it.is_handshaking()).zip(connect_timeout.filter(|&limit| quiet >= limit));
-        match (timeout.filter(|_| self.time_left() == Some(Duration::ZERO)), stalled) {
-            (Some(limit), _) => self.give_up(lp, timed_out(limit)),
-            (None, Some((connection, limit))) => {
-                self.stage.replace(Stage::Over);
-                self.check_time_in(lp, idle_timeout);
-                connection.failed(lp, timed_out(limit));
+    fn connected(self: Rc<Self>, lp: &mut Loop, transport: io::Result<Rc<dyn Transport>>) {
+        let mut state = self.state.borrow_mut();
+        match transport {
+            Ok(transport) if state.stopped.is_some() => transport.retire(lp),
+            Ok(transport) => state.send(lp, transport, self.clone()),
+            Err(error) => {
+                let waited = lp.now() - state.attempt_began;
+                drop(state);
+                self.failed(lp, Failed { error, reached: Reached::Nothing, waited, unread: None });
             }
-            _ if quiet >= idle_timeout => self.give_up(lp, timed_out(idle_timeout)),
-            _ => self.check_time_in(lp, idle_timeout - quiet),
         }
     }
 
-    /// For a stream of which nothing has been read.
-    pub fn take_back(&self, body: Reader) {
-        self.message.borrow_mut().body = body.into();
-        self.spent.set(false);
-    }
-
-    fn time_left(&self) -> Option<Duration> {
-        Some(self.settings.timeout?.saturating_sub(self.started?.elapsed()))
-    }
-
-    fn connection(&self) -> Option<Rc<Connection>> {
-        if let Stage::Exchanging(connection) = &*self.stage.borrow() { connection.upgrade() } else { None }
-    }
-
-    fn give_up(&self, lp: &mut Loop, error: io::Error) {
-        match self.stage.replace(Stage::Over) {
-            Stage::Connecting(connecting) => _ = lp.cancel(connecting),
-            Stage::Exchanging(connection) => _ = connection.upgrade().map(|it| it.interrupt(lp, &error)),
-            Stage::Over => {}
+    /// Accounts for a failure, and returns what the next attempt needs, if there is to be one.
+    ///
+    /// A request that no server has seen can try every upstream. One that was sent is repeated once, if it is
+    /// idempotent and its connection closed before any byte of an answer.
+    fn prepare_retry(&self, lp: &Loop, error: &io::Error, reached: Reached) -> Option<Connection> {
+        if is_shortage(error) {
+            return None;
         }
-        self.fail(lp, error);
+        let state = &mut *self.state.borrow_mut();
+        let is_slow = error.kind() == io::ErrorKind::TimedOut;
+        let may_retry = state.body.is_some()
+            && match reached {
+                Reached::Nothing => true,
+                Reached::KeptConnection | Reached::NewConnection => {
+                    !is_slow && state.request.method.is_idempotent() && !state.was_repeated
+                }
+                Reached::Answer | Reached::BrokenBody => false,
+            };
+        let was_sent = reached != Reached::Nothing;
+        state.was_repeated |= was_sent;
+        let may_have_idled_out = reached == Reached::KeptConnection && !is_slow;
+        if may_retry && may_have_idled_out {
+            return Some(Connection::New);
+        }
+        let choice = state.choice.as_mut().filter(|_| reached != Reached::BrokenBody)?;
+        tracing::error!("the upstream {} failed: {}: {error}", choice.origin(), state.request.name());
+        if !may_have_idled_out {
+            choice.note_failure(lp.now(), state.attempt_began);
+        }
+        if !may_retry || !choice.move_on(lp.now(), was_sent) {
+            return None;
+        }
+        state.aim();
+        Some(Connection::Any)
+    }
+
+    fn give_up(&self, lp: &mut Loop, reason: io::Error) {
+        let mut state = self.state.borrow_mut();
+        if let Some(step) = state.step.take() {
+            lp.cancel(step);
+        }
+        let reason = duplicate(state.stopped.get_or_insert(reason));
+        drop(state);
+        self.fail(lp, reason);
     }
 
     fn fail(&self, lp: &mut Loop, error: io::Error) {
-        self.end(lp);
+        self.state.borrow_mut().close(lp);
         if let Some(done) = self.done.take() {
-            done.call_soon(lp, Err(self.explain(error)));
+            done.call(lp, Err(self.explain(error)));
+        }
+    }
+}
+
+impl Observer for Call {
+    fn interim(&self, lp: &mut Loop, status: StatusCode, headers: Headers) {
+        if let Some(on_interim) = &self.on_interim
+            && self.state.borrow().stopped.is_none()
+        {
+            on_interim(lp, status, headers);
         }
     }
 
-    /// For a request that can be sent again without harm.
-    fn fail_over(self: &Rc<Self>, lp: &mut Loop, error: io::Error) {
-        let Some(origin) = self.settings.failover.as_ref().and_then(|failover| failover.next(lp, &error))
-        else {
-            return self.fail(lp, error);
-        };
-        let url = origin.with_target(self.message.borrow().url.target());
-        self.message.borrow_mut().url = url;
-        self.attempt(lp, true);
-    }
-
-    /// Names the request, less its query, which may be a secret.
-    pub fn explain(&self, error: io::Error) -> io::Error {
-        let Message { method, url, .. } = &*self.message.borrow();
-        context(error, format_args!("{method} {}", url.text.split('?').next().unwrap_or_default()))
-    }
-
-    pub fn end(&self, lp: &mut Loop) {
-        self.stage.replace(Stage::Over);
-        self.id.take().inspect(|&id| lp.settle(id));
-        self.timer.take().map(|timer| lp.clear_timer(timer));
-    }
-
-    /// The response is complete, and its connection can take another request.
-    pub fn release(&self, lp: &mut Loop, connection: &Rc<Connection>) {
-        self.pool.put(lp, self.message.borrow().url.origin(), connection);
-    }
-
-    /// The connection failed. A request is sent again only if no byte of an answer came, and the server
-    /// either cannot have seen it or may see it twice.
-    pub fn broke(self: &Rc<Self>, lp: &mut Loop, error: io::Error, reached: Reached) {
-        let harmless = reached == Reached::Handshake || self.message.borrow().method.is_idempotent();
-        match reached {
-            _ if !harmless || self.spent.get() => self.fail(lp, error),
-            Reached::Answer => self.fail(lp, error),
-            // The server may just have closed it for being idle.
-            Reached::KeptConnection => self.attempt(lp, false),
-            Reached::Handshake | Reached::NewConnection => self.fail_over(lp, error),
-        }
-    }
-
-    /// Where a response sends us, if it is a redirect that is to be followed.
-    pub fn location<'a>(&self, status: StatusCode, headers: &'a Headers) -> Option<&'a [u8]> {
-        let follows = matches!(status.as_u16(), 301 | 302 | 303 | 307 | 308) && self.settings.redirects > 0;
-        follows
-            .then(|| headers.get("Location"))
-            .flatten()
-            .filter(|_| !self.spent.get() || self.becomes_get(status))
-    }
-
-    /// As browsers do.
-    fn becomes_get(&self, status: StatusCode) -> bool {
-        let method = &self.message.borrow().method;
-        matches!((status.as_u16(), method), (301 | 302, &Method::POST))
-            || (status == StatusCode::SEE_OTHER && method != Method::HEAD)
-    }
-
-    pub fn redirect(self: &Rc<Self>, lp: &mut Loop, status: StatusCode, location: &[u8]) {
-        let next = self.message.borrow().url.join(location);
-        let url = match next {
-            _ if self.redirects.get() == self.settings.redirects => {
-                return self
-                    .fail(lp, io::Error::other(format!("more than {} redirects", self.settings.redirects)));
+    fn failed(self: Rc<Self>, lp: &mut Loop, failed: Failed) {
+        let mut state = self.state.borrow_mut();
+        if state.stopped.is_some() {
+            if let Some(choice) = &state.choice {
+                choice.note_given_up(lp.now(), state.attempt_began, failed.waited);
             }
-            Ok(url) if !url.is_secure() && self.message.borrow().url.is_secure() => {
-                return self.fail(
-                    lp,
-                    io::Error::other(format!("refused a redirect to {}, which has no TLS", url.text)),
-                );
-            }
-            Ok(url) => url,
-            Err(error) => return self.fail(lp, error),
-        };
-        self.redirects.update(|count| count + 1);
-        let becomes_get = self.becomes_get(status);
-        let mut message = self.message.borrow_mut();
-        if becomes_get {
-            (message.method, message.body) = (Method::GET, Body::Empty);
-            ["Content-Type", "Content-Encoding"].into_iter().for_each(|name| message.headers.remove(name));
-            self.spent.set(false);
+            return;
         }
-        if url.origin() != message.url.origin() {
-            ["Authorization", "Proxy-Authorization", "Cookie", "Host"]
-                .into_iter()
-                .for_each(|name| message.headers.remove(name));
+        if failed.unread.is_some() {
+            state.body = failed.unread;
         }
-        message.url = url;
-        drop(message);
-        self.attempt(lp, true);
+        drop(state);
+        match self.prepare_retry(lp, &failed.error, failed.reached) {
+            Some(connection) => self.attempt(lp, connection),
+            None => self.fail(lp, failed.error),
+        }
     }
 
-    pub fn deliver(
-        &self,
-        lp: &mut Loop,
-        status: StatusCode,
-        headers: Headers,
-        body: Reader,
-        tunnel: Option<Writer>,
-    ) {
-        let url = Rc::clone(&self.message.borrow().url.text);
-        if let Some(done) = self.done.take() {
-            done.call_soon(lp, Ok(ClientResponse { status, headers, body, tunnel, url }));
+    fn answered(self: Rc<Self>, lp: &mut Loop, response: ClientResponse) {
+        let mut state = self.state.borrow_mut();
+        state.open_answers += 1;
+        if let Some(choice) = state.choice.take() {
+            choice.note_answer(lp.now());
+        }
+        let State { redirects, request, body, stopped: None, .. } = &mut *state else { return };
+        let is_redirected = redirects.follow(&response, request, body);
+        state.was_repeated = false;
+        drop(state);
+        match is_redirected {
+            Ok(true) => self.attempt(lp, Connection::Any),
+            Ok(false) => {
+                // A copy that was kept for a retry would last as long as the answer.
+                self.state.borrow_mut().body = None;
+                if let Some(done) = self.done.take() {
+                    done.call(lp, Ok(response));
+                }
+            }
+            Err(error) => self.fail(lp, error),
+        }
+    }
+
+    fn explain(&self, error: io::Error) -> io::Error {
+        let state = self.state.borrow();
+        context(state.stopped.as_ref().map_or(error, duplicate), state.request.name())
+    }
+
+    fn ended(&self, lp: &mut Loop) {
+        let mut state = self.state.borrow_mut();
+        state.open_answers -= 1;
+        if state.open_answers == 0 && self.done.borrow().is_none() {
+            state.close(lp);
+        }
+    }
+}
+
+impl State {
+    /// Points the request at the upstream that was chosen.
+    fn aim(&mut self) {
+        let url = &mut self.request.url;
+        if let Some(origin) =
+            self.choice.as_ref().map(Choice::origin).filter(|origin| !origin.is_that_of(url))
+        {
+            *url = origin.with_target(url.target());
+        }
+    }
+
+    fn send(&mut self, lp: &mut Loop, transport: Rc<dyn Transport>, observer: Rc<dyn Observer>) {
+        let body = match &self.body {
+            Some(Body::Bytes(bytes)) => Body::Bytes(bytes.clone()),
+            Some(Body::File(contents)) => Body::File(contents.clone()),
+            Some(Body::Empty) => Body::Empty,
+            _ => self.body.take().expect("no attempt is made with a spent body"),
+        };
+        self.step = Some(transport.send(lp, &self.request, body, observer));
+    }
+
+    /// Lets go of what the loop holds for the call.
+    fn close(&mut self, lp: &mut Loop) {
+        if let Some(id) = self.id.take() {
+            lp.settle(id);
+        }
+        if let Some(deadline) = self.deadline.take() {
+            lp.clear_timer(deadline);
         }
     }
 }

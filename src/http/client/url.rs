@@ -66,6 +66,10 @@ impl Origin {
         self.scheme == Scheme::Https
     }
 
+    pub(super) fn is_that_of(&self, url: &Url) -> bool {
+        *self.text == *url.origin()
+    }
+
     pub(super) fn with_target(&self, target: &str) -> Url {
         let Self { text, has_port, scheme } = self;
         Url {

@@ -288,21 +288,6 @@ impl Response {
         self.send_prepared(lp, &NO_HEADERS, body.length(), body);
     }
 
-    #[cfg(feature = "handlers")]
-    pub(crate) fn with_headers(self, headers: Headers) -> Self {
-        self.headers(&headers)
-    }
-
-    #[cfg(feature = "handlers")]
-    pub(crate) fn common(&self) -> Option<&Headers> {
-        self.extras.as_ref()?.common.as_deref()
-    }
-
-    #[cfg(feature = "handlers")]
-    pub(crate) fn send_sized(self, lp: &mut Loop, length: Option<u64>, body: Body) {
-        self.send_prepared(lp, &NO_HEADERS, length, body);
-    }
-
     /// Sends `reply`, with any headers that were added to this response.
     pub fn reply(self, lp: &mut Loop, reply: Reply) {
         let Reply { status, reason, mut headers, length, body } = reply;

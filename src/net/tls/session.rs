@@ -79,7 +79,6 @@ impl Session {
     }
 
     /// Whether a part of a record has come, and not the rest.
-    #[allow(dead_code)]
     pub fn is_within_record(&self) -> bool {
         self.engine.as_ref().is_some_and(|engine| engine.is_within_record())
     }

@@ -1,8 +1,8 @@
 //! Takes a body out of its framing. It keeps no bytes but the trailers, so a cut can fall anywhere.
 
-use super::Error;
+use super::error::Error;
 use crate::proto::headers::Headers;
-use crate::proto::is_field_text;
+use crate::proto::text::is_field_text;
 
 /// The most framing between two pieces of data: a chunk's size and extensions, or the trailers.
 const MAX_FRAMING_BYTES: u32 = 16 << 10;
@@ -29,6 +29,7 @@ pub struct Decoder {
     allowance: u64,
     framing_bytes: u32,
     trailers: Vec<u8>,
+    takes_bare_lf: bool,
 }
 
 /// What is expected next.
@@ -58,7 +59,20 @@ impl Decoder {
             Framing::Chunked => (State::FirstDigit, 0),
             Framing::UntilClose => (State::Data, u64::MAX),
         };
-        Ok(Self { framing, state, remaining, allowance: max_bytes, framing_bytes: 0, trailers: Vec::new() })
+        Ok(Self {
+            framing,
+            state,
+            remaining,
+            allowance: max_bytes,
+            framing_bytes: 0,
+            trailers: Vec::new(),
+            takes_bare_lf: false,
+        })
+    }
+
+    /// Makes a decoder without a limit, whose lines may end in LF alone.
+    pub fn for_response(framing: Framing) -> Result<Self, Error> {
+        Ok(Self { takes_bare_lf: true, ..Self::new(framing, u64::MAX)? })
     }
 
     pub fn framing(&self) -> Framing {
@@ -78,11 +92,6 @@ impl Decoder {
         }))
     }
 
-    /// Bytes that are known to be still to come.
-    pub fn remaining(&self) -> u64 {
-        self.remaining
-    }
-
     /// Consumes from the front of `input` up to the end of the next piece of data, which may be empty.
     pub fn decode<'a>(&mut self, input: &mut &'a [u8]) -> Result<&'a [u8], Error> {
         while !matches!(self.state, State::Data | State::Nothing)
@@ -92,10 +101,12 @@ impl Decoder {
             if self.framing_bytes > MAX_FRAMING_BYTES {
                 return Err(Error::Malformed("a chunk's extensions or the trailers are too long"));
             }
-            self.state = self.after(byte)?;
-            if matches!(self.state, State::Trailer | State::TrailerLf) {
-                self.trailers.push(byte);
+            let follows_cr =
+                matches!(self.state, State::SizeLf | State::DataLf | State::TrailerLf | State::LastLf);
+            if byte == b'\n' && self.takes_bare_lf && !follows_cr {
+                self.advance(b'\r')?;
             }
+            self.advance(byte)?;
         }
         if self.state != State::Data {
             return Ok(&[]);
@@ -110,6 +121,14 @@ impl Decoder {
         Ok(data)
     }
 
+    fn advance(&mut self, byte: u8) -> Result<(), Error> {
+        self.state = self.after(byte)?;
+        if matches!(self.state, State::Trailer | State::TrailerLf) {
+            self.trailers.push(byte);
+        }
+        Ok(())
+    }
+
     fn after(&mut self, byte: u8) -> Result<State, Error> {
         use State::*;
         if let (FirstDigit | Digit, Some(digit)) = (self.state, char::from(byte).to_digit(16)) {
@@ -121,7 +140,7 @@ impl Decoder {
         Ok(match (self.state, byte) {
             (Digit | Semicolon, b' ' | b'\t') => Semicolon,
             (Digit | Semicolon, b';') => Extension,
-            (Digit | Extension, b'\r') => SizeLf,
+            (Digit | Semicolon | Extension, b'\r') => SizeLf,
             (Extension, _) if is_field_text(byte) => Extension,
             (SizeLf, b'\n') if self.remaining == 0 => TrailerStart,
             (SizeLf, b'\n') => {

@@ -3,8 +3,9 @@
 use http::Version;
 use httparse::{EMPTY_HEADER, Header, Status};
 
-use super::{Error, Framing};
-use crate::proto::{decimal, list};
+use super::body::Framing;
+use super::error::Error;
+use crate::proto::text::{decimal, list};
 
 /// Lends room for `count` fields: on the stack, unless there are unusually many.
 #[inline]

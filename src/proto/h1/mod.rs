@@ -1,10 +1,11 @@
 //! HTTP/1.1 messages (RFC 9112).
 //!
 //! [`Scanner`] finds the end of a head, [`RequestHead`] reads it, and [`Decoder`] takes the body out of
-//! its framing. Whatever two parsers could read differently is refused, and the result never depends on
-//! how the input was cut.
+//! its framing. A request that two parsers could read differently is refused. [`ResponseReader`] mends an
+//! untidy response if its framing is beyond doubt. No result depends on how the input was cut.
 
 mod body;
+mod error;
 mod fields;
 mod request;
 mod response;
@@ -13,63 +14,9 @@ mod scan;
 mod tests;
 pub mod write;
 
-use std::{fmt, io};
-
 pub use body::{Decoder, Framing};
+pub use error::Error;
 pub use fields::with_room;
-use http::StatusCode;
 pub use request::{RequestHead, checked_authority, checked_target, received_target};
-pub use response::{ResponseHead, allows_body};
+pub use response::{ResponseHead, ResponseReader, allows_body};
 pub use scan::{HeadLimits, Scan, Scanner};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Error {
-    Malformed(&'static str),
-    LineTooLong,
-    HeadTooLarge,
-    TooManyFields,
-    BodyTooLarge,
-    UnknownVersion,
-    UnknownCoding,
-    UnknownExpectation,
-}
-
-impl Error {
-    pub fn status(self) -> StatusCode {
-        match self {
-            Self::Malformed(_) => StatusCode::BAD_REQUEST,
-            Self::LineTooLong => StatusCode::URI_TOO_LONG,
-            Self::HeadTooLarge | Self::TooManyFields => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-            Self::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::UnknownVersion => StatusCode::HTTP_VERSION_NOT_SUPPORTED,
-            Self::UnknownCoding => StatusCode::NOT_IMPLEMENTED,
-            Self::UnknownExpectation => StatusCode::EXPECTATION_FAILED,
-        }
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Malformed(problem) => problem,
-            Self::LineTooLong => "the first line is too long",
-            Self::HeadTooLarge => "the header fields are too large",
-            Self::TooManyFields => "there are too many header fields",
-            Self::BodyTooLarge => "the body is too large",
-            Self::UnknownVersion => "the version is not HTTP/1",
-            Self::UnknownCoding => "the only transfer coding known here is chunked",
-            Self::UnknownExpectation => "the only expectation known here is 100-continue",
-        })
-    }
-}
-
-impl From<Error> for io::Error {
-    fn from(error: Error) -> Self {
-        let kind = if error == Error::BodyTooLarge {
-            io::ErrorKind::FileTooLarge
-        } else {
-            io::ErrorKind::InvalidData
-        };
-        Self::new(kind, error.to_string())
-    }
-}

@@ -1,7 +1,7 @@
 //! Finds where a head ends, looking at each byte once however slowly they come.
 
-use super::Error;
-use crate::proto::TOKEN;
+use super::error::Error;
+use crate::proto::text::TOKEN;
 
 #[derive(Clone, Copy)]
 pub struct HeadLimits {

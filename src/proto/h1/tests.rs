@@ -135,6 +135,9 @@ fn what_two_parsers_could_read_differently_is_refused() {
         (format!("{POST}Expect: magic\r\n\r\n"), 417),
         (chunked("\r\n\r\n"), 400),
         (chunked("1;a\nb\r\n"), 400),
+        (chunked("1\na\r\n"), 400),
+        (chunked("1\r\na\n"), 400),
+        (chunked("1 1\r\n"), 400),
         (chunked("1\r\nab\r\n"), 400),
         (chunked("10000000000000005\r\n"), 400),
         (chunked("41\r\n"), 413),
@@ -145,5 +148,53 @@ fn what_two_parsers_could_read_differently_is_refused() {
             matches!(last, Some(Event::Failed(error)) if error.status() == status),
             "{input:?}: {last:?}"
         );
+    }
+}
+
+/// What a response says, when it comes in pieces of `size`.
+fn response(input: &[u8], size: usize) -> (Option<ResponseHead>, Vec<u8>, Result<(), Error>) {
+    let mut reader = ResponseReader::default();
+    let mut head = None;
+    let mut decoder = None;
+    let mut body = Vec::new();
+    let outcome = input.chunks(size).try_for_each(|mut piece| {
+        while !piece.is_empty() && !decoder.as_ref().is_some_and(Decoder::is_done) {
+            if let Some(decoder) = &mut decoder {
+                body.extend(decoder.decode(&mut piece)?);
+            } else if let Some(whole) = reader.read(&mut piece, &LIMITS)? {
+                decoder = Some(Decoder::for_response(head.insert(whole).framing)?);
+            }
+        }
+        Ok(())
+    });
+    (head, body, outcome)
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(300))]
+
+    #[test]
+    fn an_untidy_response_reads_the_same_at_every_cut_and_has_sound_fields(
+        input in "[\r\n]{0,2}HTTP/1\\.1 {1,2}200( [a-z]{0,4})?\r?\n([ a:\r\t\x01]{1,24}\r?\n){0,4}(Transfer-Encoding ?: chunked\r?\n)?\r?\n(2 ?\r?\nhi\r?\n){0,2}0\r?\n\r?\n",
+    ) {
+        let whole = response(input.as_bytes(), usize::MAX);
+        for size in 1..8 {
+            prop_assert_eq!(&response(input.as_bytes(), size), &whole, "pieces of {}", size);
+        }
+        for (name, value) in whole.0.iter().flat_map(|head| head.headers.iter()) {
+            prop_assert!(crate::proto::text::TOKEN.contains_all(name.as_bytes()) && crate::proto::text::is_field_value(value));
+        }
+    }
+}
+
+#[test]
+fn a_response_is_held_to_its_limits() {
+    for (input, error) in [
+        (format!("HTTP/1.1 200 {}\r\n\r\n", "a".repeat(40)), Error::LineTooLong),
+        (format!("HTTP/1.1 200\r\nX: {}", "a".repeat(120)), Error::HeadTooLarge),
+        ("\r\n".repeat(65), Error::HeadTooLarge),
+        (format!("HTTP/1.1 200\r\n{}\r\n", "X: a\r\n".repeat(5)), Error::TooManyFields),
+    ] {
+        assert_eq!(response(input.as_bytes(), 7).2, Err(error), "{input:?}");
     }
 }

@@ -1,25 +1,17 @@
 //! Upstreams and clients that fail, leave or move.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener};
+use std::net::{Shutdown, TcpListener};
 use std::time::{Duration, Instant};
 
-use super::{OK, Upstream, head, relayed, route};
+use super::{OK, Upstream, dead, head, relayed, route};
 use crate::support::{eventually, noise, request};
 use crate::{Home, SITE};
-
-/// Refuses connections, and keeps its port from being given out again.
-fn dead() -> (socket2::Socket, String) {
-    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
-    socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
-    let url = format!("\"http://{}\"", socket.local_addr().unwrap().as_socket().unwrap());
-    (socket, url)
-}
 
 #[test]
 fn a_client_that_leaves_cancels_its_request_and_blames_nobody() {
     let (home, upstream) = (Home::new(), Upstream::new());
-    let daemon = home.serve(&route(&upstream.url()));
+    let daemon = home.serve(&(route(&upstream.url()) + "buffer = false"));
     for headers in [&[][..], &["Transfer-Encoding: chunked"]] {
         let (client, mut server) = relayed(&daemon, &upstream, "POST", headers);
         drop(client);

@@ -58,8 +58,7 @@ impl Planner<'_> {
             (None, Some(upstreams), None, None) => {
                 only("proxy")?;
                 let mut options = self.proxy(upstreams, route)?;
-                (options.strip_segments, options.cache_control) =
-                    (if route.strip_prefix { depth } else { 0 }, cache_control);
+                options.strip_segments = if route.strip_prefix { depth } else { 0 };
                 Action::Proxy(options)
             }
             (None, None, Some(store), None) => {
