@@ -7,9 +7,9 @@ use std::io;
 
 use foldhash::HashMap;
 
-use super::fail;
+use super::failure::fail;
+use crate::Loop;
 use crate::http::Response;
-use crate::reactor::Loop;
 
 const MAX_WAITING: usize = 65_535;
 

@@ -528,3 +528,81 @@ fn pings_do_not_keep_an_idle_connection_open() {
     let mut peer = Peer::of(&server);
     crate::support::eventually(|| peer.hear_all() == [Heard::GoAway(0, 0)]);
 }
+
+#[test]
+fn blanks_around_a_value_are_trimmed() {
+    let server =
+        Served::new(|lp, request, response| response.send(lp, request.header("a").unwrap().to_owned()));
+    let heard = Peer::of(&server)
+        .send(&[frame(HEADERS, END | WHOLE, 1, &asking("/", &[("a", " \tb c ")]))])
+        .hear_all();
+    assert_eq!(heard, [Heard::Head(1, 200), Heard::Data(1, 3, true)]);
+}
+
+#[test]
+fn an_upload_in_tiny_frames_may_wait_for_its_reader() {
+    let server = Served::new(|lp, request, response| {
+        let body = request.body();
+        lp.set_timeout(Duration::from_millis(100), |lp| {
+            body.collect(lp, 1 << 20, |lp, all| response.send(lp, vec![0; all.unwrap().len() / 100]));
+        });
+    });
+    let mut peer = Peer::of(&server);
+    peer.send(&[open(1, "/", &[]), frame(DATA, 0, 1, b"ten bytes.").repeat(6000), frame(DATA, END, 1, &[])]);
+    assert_eq!([peer.hear(), peer.hear()], [Heard::Head(1, 200), Heard::Data(1, 600, true)]);
+}
+
+#[test]
+fn stalled_uploads_hold_up_no_other() {
+    let server = Served::new(handle);
+    let mut peer = Peer::of(&server);
+    // Together they are three times the connection's window.
+    for id in (1..200).step_by(2) {
+        peer.send(&[open(id, "/hoard", &[]), frame(DATA, 0, id, &[0; 16_384]).repeat(4)]);
+    }
+    peer.send(&[open(201, "/whole", &[]), frame(DATA, END, 201, b"small")]);
+    assert_eq!([peer.hear(), peer.hear()], [Heard::Head(201, 200), Heard::Data(201, 5, true)]);
+}
+
+/// Tells of the room that each pull was made with.
+struct Zeroes(std::cell::Cell<usize>, std::sync::mpsc::Sender<usize>);
+
+impl ringloop::stream::Source for Zeroes {
+    fn set_room(&self, bytes: usize) {
+        self.0.set(bytes);
+    }
+
+    fn pull(
+        self: std::rc::Rc<Self>,
+        lp: &mut ringloop::Loop,
+        done: ringloop::Stored<ringloop::stream::Pulled>,
+    ) {
+        self.1.send(self.0.get()).unwrap();
+        done.call_soon(lp, Ok(Some(vec![0; self.0.get()].into())));
+    }
+}
+
+#[test]
+fn nothing_is_pulled_that_the_window_would_not_let_out() {
+    let (tell, pulls) = std::sync::mpsc::channel();
+    let server = Served::new(move |lp, _, response| {
+        let zeroes = std::rc::Rc::new(Zeroes(0.into(), tell.clone()));
+        response.send(lp, ringloop::stream::Reader::new(zeroes, Some(1 << 30)));
+    });
+    let mut peer = Peer::of(&server);
+    assert_eq!(peer.send(&[setting(4, 0), get(1, "/")]).hear_all(), [Heard::Head(1, 200)]);
+    assert_eq!(peer.send(&[window(1, 700)]).hear(), Heard::Data(1, 700, false));
+    assert_eq!(peer.hear_all(), []);
+    assert_eq!(Vec::from_iter(pulls.try_iter()), [700]);
+}
+
+#[test]
+fn the_end_of_a_stream_needs_no_window() {
+    let server = Served::new(|lp, _, response| {
+        response.stream(lp).write(lp, "abc", |lp, writer| writer.unwrap().finish(lp, |_, _| ()));
+    });
+    let mut peer = Peer::of(&server);
+    peer.send(&[setting(4, 3), get(1, "/")]);
+    let heard = [(); 3].map(|()| peer.hear());
+    assert_eq!(heard, [Heard::Head(1, 200), Heard::Data(1, 3, false), Heard::Data(1, 0, true)]);
+}

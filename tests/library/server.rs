@@ -1,4 +1,9 @@
 use std::io::{self, Write};
+mod failures;
+mod policies;
+mod seam;
+mod stops;
+
 use std::net::Shutdown;
 use std::sync::mpsc;
 use std::time::Duration;
