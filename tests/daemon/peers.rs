@@ -101,12 +101,13 @@ fn django_under_gunicorn_loses_no_body() {
         let connection = protocol.connect(daemon.addresses[0]);
         for size in [5, 200_000, 5_000_000] {
             let file = noise(size, 1);
-            let part = b"--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"a\"\r\n\r\n";
-            let form = [&part[..], &file, b"\r\n--b--\r\n"].concat();
-            let fields = [UNSIZED, "Content-Type: multipart/form-data; boundary=b"];
+            let part = b"--boundary\r\nContent-Disposition: form-data; name=\"file\"; filename=\"a\"\r\n\r\n";
+            let form = [&part[..], &file, b"\r\n--boundary--\r\n"].concat();
+            let fields = [UNSIZED, "Content-Type: multipart/form-data; boundary=boundary"];
             for (method, body) in [("PUT", &file), ("POST", &form)] {
                 let reply = connection.send(method, "/app", &fields, body).unwrap();
-                assert!(reply.status == 200 && reply.body == file, "{method} of {size} over {protocol:?}");
+                assert_eq!(reply.status, 200, "{method} of {size} over {protocol:?}: {}", reply.text());
+                assert!(reply.body == file, "{method} of {size} over {protocol:?}");
             }
         }
     }
