@@ -5,7 +5,7 @@ use std::time::Duration;
 use ringloop::flow::Handle;
 use ringloop::http::{Client, ClientRequest, Headers, Health, Method, Request, Response, UpstreamGroup};
 use ringloop::stream::{self, Reader};
-use ringloop::{Loop, is_cancelled};
+use ringloop::{Done, Loop, is_cancelled};
 use serde_json::{Value, json};
 
 use crate::support::{PATIENCE, noise};
@@ -257,4 +257,39 @@ fn a_kept_connection_holds_each_request_to_its_own_timeout() {
         errors[0].is_none() && errors[1].as_ref().unwrap().to_string().ends_with("after 30ms"),
         "{errors:?}"
     );
+}
+
+/// Returns by how much the loop's peak of memory is higher, for each of many clients, if `step` has them get
+/// 1 MiB and not one byte. They take turns, and all that they return is kept to the end.
+fn extra_bytes_for_each<T: 'static>(step: fn(&mut Loop, ClientRequest, Done<io::Result<T>>)) -> u64 {
+    const CLIENTS: u64 = 64;
+    let server = Served::new(handle);
+    let [small, large] = [1, 1 << 20].map(|size| {
+        let url = server.url(&format!("/bytes?{size}"));
+        let step = move |lp: &mut Loop, _, done| step(lp, Client::new().get(&url), done);
+        let run = || _ = outcome(|lp, done| ringloop::flow::series(lp, 0..CLIENTS, step, done)).unwrap();
+        allocation_counter::measure(run).bytes_max
+    });
+    large.saturating_sub(small) / CLIENTS
+}
+
+#[test]
+fn an_idle_connection_holds_no_large_buffer() {
+    let each = extra_bytes_for_each(|lp, request, done| {
+        request
+            .send(lp, |lp, response| _ = response.unwrap().body.on_data((), |_, (), _| ()).on_end(lp, done));
+    });
+    assert!(each < 16 << 10, "{each} bytes");
+}
+
+#[test]
+fn a_body_is_read_no_further_ahead_than_its_consumer_has_room() {
+    let each = extra_bytes_for_each(|lp, request, done| {
+        request.send(lp, |lp, response| {
+            let body = response.unwrap().body;
+            body.set_room(1);
+            lp.set_timeout(Duration::from_millis(5), |lp| done(lp, Ok(body)));
+        });
+    });
+    assert!(each < 48 << 10, "{each} bytes");
 }

@@ -307,11 +307,14 @@ impl Protocol for Connection {
         }
         // The connection is vacant before the answer is handed over, so that the next request can have it.
         let has_ended = read.is_ok() && self.advance(lp).is_some();
+        let is_answered = news.response.is_some();
         if let Some(response) = news.response {
             Rc::clone(&observer).answered(lp, response);
         }
         match read {
             Ok(()) if has_ended => observer.ended(lp),
+            // The body's consumer may just have said how much room it has, which the next receive must heed.
+            Ok(()) if is_answered => self.settle(lp),
             Ok(()) => {}
             Err(error) => self.failed(lp, context(error.into(), "the response is invalid")),
         }
