@@ -1,130 +1,28 @@
 //! One version of a file, on its way to a client.
 //!
-//! A file can be written to while it is sent. Before the last piece goes, the file is compared with how
-//! it was when opened, and the transfer fails rather than complete a mix of two versions.
+//! A file can be written to while it is sent. Before the last bytes go, the file is compared with how it
+//! was when opened, and the transfer fails rather than complete a mix of two versions.
 
-use std::cell::Cell;
-use std::hash::BuildHasher;
 use std::io;
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use bytes::Bytes;
 use nix::errno::Errno;
-use nix::sys::stat::FileStat;
+use socket2::SockRef;
 
-use crate::reactor::{Callback, Lane, Loop, OpId, Stored};
-use crate::stream::{Pulled, Reader, Source};
-use crate::sys::Fd;
-
-/// What is read at a time, and held back until the file has been checked.
-const PIECE_BYTES: u64 = 256 << 10;
+use super::disk::{Disk, Io};
+use super::pieces::{MAX_PIECE_BYTES, Pieces};
+use super::version::{Version, changed};
+use crate::reactor::{Callback, Loop, OpId};
+use crate::stream::Reader;
+use crate::sys::{Fd, Readiness};
 
 /// What one job sends at most, so that a fast client does not keep a thread for its whole download.
 const BURST_BYTES: u64 = 16 << 20;
 
-const SAMPLE_BYTES: u64 = 2 << 10;
-
-/// An open file as it was at one moment. Every method blocks.
-#[derive(Clone)]
-pub(crate) struct Version(Arc<Opened>);
-
-struct Opened {
-    fd: Fd,
-    size: u64,
-    modified: (i64, i64),
-    sample: u64,
-}
-
-fn changed() -> io::Error {
-    io::Error::other("the file changed while it was being sent")
-}
-
-#[expect(clippy::disallowed_methods, reason = "runs only in offloaded jobs")]
-impl Version {
-    pub fn new(fd: Fd, stat: &FileStat) -> io::Result<Self> {
-        let size = stat.st_size as u64;
-        let sample = Self::sample(&fd, size)?;
-        Ok(Self(Arc::new(Opened { fd, size, modified: (stat.st_mtime, stat.st_mtime_nsec), sample })))
-    }
-
-    pub fn of(fd: Fd) -> io::Result<Self> {
-        let stat = nix::sys::stat::fstat(&fd)?;
-        Self::new(fd, &stat)
-    }
-
-    /// A hash of both ends of the first `size` bytes.
-    fn sample(fd: &Fd, size: u64) -> io::Result<u64> {
-        let mut ends = [[0; SAMPLE_BYTES as usize]; 2];
-        for (end, offset) in ends.iter_mut().zip([0, size.saturating_sub(SAMPLE_BYTES)]) {
-            Self::read_exactly(fd, &mut end[..size.min(SAMPLE_BYTES) as usize], offset)?;
-        }
-        Ok(foldhash::quality::FixedState::default().hash_one(ends))
-    }
-
-    pub fn read_exactly(fd: &Fd, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
-        while !buffer.is_empty() {
-            match nix::sys::uio::pread(fd, buffer, offset as i64) {
-                Ok(0) => return Err(changed()),
-                Ok(count) => (buffer, offset) = (&mut buffer[count..], offset + count as u64),
-                Err(Errno::EINTR) => {}
-                Err(errno) => return Err(errno.into()),
-            }
-        }
-        Ok(())
-    }
-
-    /// The change time is left out, since renaming another file over this one moves it harmlessly.
-    /// A file that has only grown may be a log, whose first bytes still stand, or a larger copy.
-    fn verify(&self) -> io::Result<()> {
-        let Opened { fd, size, modified, sample } = &*self.0;
-        let now = nix::sys::stat::fstat(fd)?;
-        let untouched = now.st_size as u64 == *size && (now.st_mtime, now.st_mtime_nsec) == *modified;
-        let appended_to =
-            || io::Result::Ok(now.st_size as u64 > *size && Self::sample(fd, *size)? == *sample);
-        if untouched || appended_to()? { Ok(()) } else { Err(changed()) }
-    }
-
-    fn read_piece(&self, rest: Range<u64>, size: u64) -> io::Result<Bytes> {
-        let mut piece = vec![0; (rest.end - rest.start).min(size) as usize];
-        Self::read_exactly(&self.0.fd, &mut piece, rest.start)?;
-        if rest.start + piece.len() as u64 == rest.end {
-            self.verify()?;
-        }
-        Ok(piece.into())
-    }
-
-    /// Sends from the start of `rest` without a copy, and says whether the socket filled up.
-    fn send(&self, socket: &Fd, rest: &mut Range<u64>) -> io::Result<bool> {
-        let stop = rest.end.min(rest.start + BURST_BYTES);
-        while rest.start < stop {
-            let before_last = (rest.end - rest.start).saturating_sub(PIECE_BYTES);
-            if before_last == 0 {
-                self.verify()?;
-            }
-            let count = if before_last == 0 { rest.end - rest.start } else { before_last.min(BURST_BYTES) };
-            match nix::sys::sendfile::sendfile64(
-                socket,
-                &self.0.fd,
-                Some(&mut (rest.start as i64)),
-                count as usize,
-            ) {
-                Ok(0) => return Err(changed()),
-                Ok(sent) => {
-                    rest.start += sent as u64;
-                    if (sent as u64) < count {
-                        return Ok(true);
-                    }
-                }
-                Err(Errno::EAGAIN) => return Ok(true),
-                Err(Errno::EINTR) => {}
-                Err(errno) => return Err(errno.into()),
-            }
-        }
-        Ok(false)
-    }
-}
+/// A socket holds the file's own pages, which a write changes. A transfer of more than this lets them all
+/// leave before its last check, which costs a round trip.
+const LONG_BYTES: u64 = 8 << 20;
 
 /// A range of an open file, to be a message's body. Over plain TCP it is sent without a copy.
 ///
@@ -133,7 +31,8 @@ impl Version {
 pub struct Contents {
     version: Version,
     range: Range<u64>,
-    lane: Option<Lane>,
+    disk: Rc<Disk>,
+    is_long: bool,
 }
 
 /// How far [`Contents::send`] came.
@@ -144,8 +43,10 @@ pub(crate) struct Progress {
 }
 
 impl Contents {
-    pub(crate) fn new(version: Version, lane: Option<Lane>) -> Self {
-        Self { range: 0..version.0.size, version, lane }
+    /// Makes the contents of a whole file, which jobs of `disk` will read.
+    pub fn new(version: Version, disk: Disk) -> Self {
+        let size = version.stamp().size;
+        Self { version, range: 0..size, disk: Rc::new(disk), is_long: size > LONG_BYTES }
     }
 
     /// The number of bytes.
@@ -168,39 +69,45 @@ impl Contents {
             "{range:?} is not within {} bytes",
             self.len()
         );
-        Self { range: self.range.start + range.start..self.range.start + range.end, ..self.clone() }
+        Self {
+            is_long: range.end - range.start > LONG_BYTES,
+            range: self.range.start + range.start..self.range.start + range.end,
+            ..self.clone()
+        }
     }
 
     /// The bytes as a stream.
     pub fn into_reader(self) -> Reader {
-        self.into_pieces(PIECE_BYTES)
-    }
-
-    pub(crate) fn into_pieces(self, size: u64) -> Reader {
         let length = self.len();
-        Reader::new(Rc::new(Pieces { next: Cell::new(self.range.start), contents: self, size }), Some(length))
+        Reader::new(
+            Rc::new(Pieces::new(self.version, self.range, Rc::unwrap_or_clone(self.disk))),
+            Some(length),
+        )
     }
 
-    /// Sends what a non-blocking `socket` takes now. A pool thread does it, since the disk may be slow.
-    pub(crate) fn send(self, lp: &mut Loop, socket: Fd, done: impl Callback<io::Result<Progress>>) -> OpId {
-        let Self { version, range: Range { start, end }, lane } = self;
-        let work = move || {
-            let mut range = start..end;
-            // Otherwise each acknowledgement pushes out a part of a segment, which costs a tenth more.
-            let cork = |corked| {
-                _ = (end - start > PIECE_BYTES).then(|| socket2::SockRef::from(&socket).set_tcp_cork(corked))
-            };
-            cork(true);
-            let socket_full = version.send(&socket, &mut range)?;
-            cork(false);
+    /// Whether the bytes are to go as a stream, because the file is expected to change.
+    pub(crate) fn needs_copy(&self) -> bool {
+        self.version.expects_changes()
+    }
 
+    /// Sends what a non-blocking `socket` takes now. A thread does it, since the disk may be slow.
+    pub(crate) fn send(self, lp: &mut Loop, socket: Fd, done: impl Callback<io::Result<Progress>>) -> OpId {
+        let Self { version, range: Range { start, end }, disk, is_long } = self;
+        let work = async move |io: Io| {
+            let mut sender = Sender { version, socket, rest: start..end };
+            let socket_full =
+                if is_long { sender.send_long(&io).await? } else { sender.send_short(&io).await? };
             // At the end the file closes here, which saves another hand-off.
-            io::Result::Ok((range.start, socket_full, (!range.is_empty()).then_some(version)))
+            io::Result::Ok((
+                sender.rest.start,
+                socket_full,
+                (!sender.rest.is_empty()).then_some(sender.version),
+            ))
         };
-        lp.add_job(lane.clone().as_ref(), work, move |lp, result| {
+        disk.without_ring().run(lp, work, move |lp, result| {
             let progress = result.flatten().map(|(reached, socket_full, version)| Progress {
                 sent: reached - start,
-                rest: version.map(|version| Self { version, range: reached..end, lane }),
+                rest: version.map(|version| Self { version, range: reached..end, disk, is_long }),
                 socket_full,
             });
             done(lp, progress);
@@ -208,25 +115,75 @@ impl Contents {
     }
 }
 
-struct Pieces {
-    contents: Contents,
-    next: Cell<u64>,
-    size: u64,
+/// One job's part of a transfer without a copy. Each method says whether to wait for room in the socket.
+struct Sender {
+    version: Version,
+    socket: Fd,
+    rest: Range<u64>,
 }
 
-impl Source for Pieces {
-    fn pull(self: Rc<Self>, lp: &mut Loop, done: Stored<Pulled>) {
-        let Contents { version, range, lane } = self.contents.clone();
-        let rest = self.next.get()..range.end;
-        if rest.is_empty() {
-            return done.call_soon(lp, Ok(None));
+impl Sender {
+    async fn send_short(&mut self, io: &Io) -> io::Result<bool> {
+        let before_last = self.rest.end.saturating_sub(MAX_PIECE_BYTES as u64);
+        let _corked = (self.rest.start < before_last).then(|| cork(&self.socket));
+        if self.send_until(before_last)? {
+            return Ok(true);
         }
-        let size = self.size;
-        self.next.set(rest.end.min(rest.start + size));
-        lp.add_job(
-            lane.as_ref(),
-            move || version.read_piece(rest, size),
-            |lp, piece| done.call(lp, piece.flatten().map(Some)),
-        );
+        self.verify(io).await?;
+        self.send_until(self.rest.end)
     }
+
+    async fn send_long(&mut self, io: &Io) -> io::Result<bool> {
+        let last_byte = self.rest.end - 1;
+        if self.rest.start < last_byte {
+            self.version.take_samples(io, false).await?;
+            self.verify(io).await?;
+            let _corked = cork(&self.socket);
+            let socket_full = self.send_until(last_byte.min(self.rest.start + BURST_BYTES))?;
+            if socket_full || self.rest.start < last_byte {
+                return Ok(socket_full);
+            }
+        }
+        // With this mark, a TCP socket has room only once it has sent everything. Other sockets refuse it.
+        let _ = SockRef::from(&self.socket).set_tcp_notsent_lowat(1);
+        if !self.socket.is_ready(Readiness::Writable) {
+            return Ok(true);
+        }
+        let _ = SockRef::from(&self.socket).set_tcp_notsent_lowat(0);
+        self.verify(io).await?;
+        self.send_until(self.rest.end)
+    }
+
+    /// Growth fails too, since nothing says what the bytes were that have gone.
+    async fn verify(&self, io: &Io) -> io::Result<()> {
+        self.version.is_unchanged(io).await?.ok_or_else(changed)
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "runs off the loop")]
+    fn send_until(&mut self, stop: u64) -> io::Result<bool> {
+        while self.rest.start < stop {
+            let count = (stop - self.rest.start) as usize;
+            let mut offset = self.rest.start as i64;
+            match nix::sys::sendfile::sendfile64(&self.socket, self.version.fd(), Some(&mut offset), count) {
+                Ok(0) => return Err(changed()),
+                Ok(sent) => {
+                    self.rest.start += sent as u64;
+                    if sent < count {
+                        return Ok(true);
+                    }
+                }
+                Err(Errno::EAGAIN) => return Ok(true),
+                Err(Errno::EINTR) => {}
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// Corks `socket` until the result is dropped. Otherwise each acknowledgement pushes out a part of a
+/// segment, which costs a tenth more.
+fn cork(socket: &Fd) -> impl Drop + use<> {
+    let _ = SockRef::from(socket).set_tcp_cork(true);
+    std::mem::DropGuard::new(socket.clone(), |socket| _ = SockRef::from(&socket).set_tcp_cork(false))
 }

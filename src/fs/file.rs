@@ -11,7 +11,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Contents, Version, failed, paths};
+use super::contents::Contents;
+use super::disk::Disk;
+use super::job::{failed, offload};
+use super::version::Version;
 use crate::error::cancelled;
 use crate::reactor::{Callback, Loop, OpId, Steps, Stored};
 use crate::stream::{Pulled, Reader, Sink, Source, Writer};
@@ -76,6 +79,13 @@ pub fn stdout() -> io::Result<File> {
 pub struct File {
     fd: Fd,
     path: Arc<Path>,
+}
+
+impl AsFd for File {
+    /// Lends the descriptor, for calls that an offloaded job makes.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
 }
 
 impl File {
@@ -144,7 +154,7 @@ impl File {
     #[track_caller]
     pub fn metadata(&self, lp: &mut Loop, done: impl Callback<io::Result<std::fs::Metadata>>) -> OpId {
         let fd = self.fd.clone();
-        paths::offload(
+        offload(
             lp,
             "look at",
             &self.path,
@@ -156,14 +166,14 @@ impl File {
     /// The file as it is now, to be the body of a response.
     #[track_caller]
     pub fn contents(&self, lp: &mut Loop, done: impl Callback<io::Result<Contents>>) -> OpId {
-        let fd = self.fd.clone();
-        paths::offload(
+        let Self { fd, path } = self.clone();
+        let disk = Disk::common(lp);
+        disk.clone().run(
             lp,
-            "read",
-            &self.path,
-            |_| Version::of(fd),
-            |lp, version| {
-                done(lp, version.map(|version| Contents::new(version, None)));
+            async |io| Version::of(&io, fd).await,
+            move |lp, version| match version.flatten() {
+                Ok(version) => done(lp, Ok(Contents::new(version, disk))),
+                Err(error) => done(lp, Err(failed("read", &path, error))),
             },
         )
     }

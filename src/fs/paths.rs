@@ -8,25 +8,10 @@ use std::path::Path;
 
 use bytes::Bytes;
 
-use super::failed;
+use super::job::{failed, offload};
 use crate::reactor::{Callback, Loop, OpId};
 
 const MAX_WHOLE_FILE_BYTES: u64 = 2 << 30;
-
-#[track_caller]
-pub(super) fn offload<T: Send + 'static>(
-    lp: &mut Loop,
-    verb: &'static str,
-    path: &Path,
-    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
-    done: impl Callback<io::Result<T>>,
-) -> OpId {
-    let path = path.to_owned();
-    lp.offload(
-        move || work(&path).map_err(|error| failed(verb, &path, error)),
-        |lp, result| done(lp, result.flatten()),
-    )
-}
 
 fn read_whole(path: &Path) -> io::Result<Vec<u8>> {
     let too_large = || io::Error::new(io::ErrorKind::FileTooLarge, "it is over 2 GiB; read it as a stream");

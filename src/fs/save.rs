@@ -4,7 +4,9 @@ use std::hash::BuildHasher;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{File, paths};
+use super::file::File;
+use super::job::offload;
+use super::paths;
 use crate::reactor::{Callback, Loop, Stored};
 use crate::stream::Reader;
 
@@ -28,7 +30,7 @@ pub fn save(
         Ok(file) => saving.fill(lp, source, file),
         Err(error) => saving.done.call(lp, Err(error)),
     };
-    paths::offload(lp, "write", &target, move |target| create(&draft, target), fill);
+    offload(lp, "write", &target, move |target| create(&draft, target), fill);
 }
 
 /// With the permissions of the file that it will replace, which may be private.
@@ -63,7 +65,7 @@ impl Saving {
             std::fs::rename(draft, target)?;
             std::fs::File::open(target.with_file_name("."))?.sync_all()
         };
-        paths::offload(lp, "write", &self.target.clone(), commit, move |lp, committed| match committed {
+        offload(lp, "write", &self.target.clone(), commit, move |lp, committed| match committed {
             Ok(()) => self.done.call(lp, Ok(length)),
             Err(error) => self.give_up(lp, error),
         });

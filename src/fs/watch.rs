@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, InotifyEvent};
 
-use super::paths;
+use super::job;
 use crate::reactor::{Loop, OpId, Site, Steps};
 use crate::sys::{Fd, Op, Readiness};
 
@@ -47,7 +47,7 @@ pub fn watch(
         }
         Err(error) => watch.report(lp, Err(error)),
     };
-    paths::offload(lp, "watch", path.as_ref(), Target::new, begin);
+    job::offload(lp, "watch", path.as_ref(), Target::new, begin);
     steps.id
 }
 
@@ -121,7 +121,7 @@ impl Target {
             return Some(Ok(Change::Overflowed));
         } else if event.mask.intersects(Flags::IN_IGNORED | Flags::IN_MOVE_SELF) {
             let gone = io::Error::new(io::ErrorKind::NotFound, "it was moved or removed");
-            return Some(Err(super::failed("go on watching", &self.directory, gone)));
+            return Some(Err(super::job::failed("go on watching", &self.directory, gone)));
         }
         let path = self
             .directory

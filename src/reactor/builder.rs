@@ -149,7 +149,7 @@ impl Builder {
             starved: VecDeque::new(),
             timers: Default::default(),
             store: Default::default(),
-            jobs: Jobs::new(move |ticket| _ = results.send(Message::JobEnded(ticket)))?,
+            jobs: Jobs::new(move |tickets| _ = results.send(Message::JobsEnded(tickets)))?,
             cancel_hooks: Slots::default(),
             inbox,
             driver,

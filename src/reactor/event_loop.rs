@@ -226,7 +226,7 @@ impl Waiter {
 /// What another thread sends to a loop.
 pub(super) enum Message {
     Call(Site, Box<dyn FnOnce(&mut Loop) + Send>),
-    JobEnded(Ticket),
+    JobsEnded(Vec<Ticket>),
 }
 
 thread_local! {

@@ -1,12 +1,12 @@
 //! The jobs that a loop has given to its pool, and the lanes that they queue in.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::sys::{Job, Pool, Slots, Ticket};
+use crate::sys::{Job, Pool, RingJob, RingThread, Slots, Ticket};
 
 /// Jobs that may be pending on one loop.
 const MAX_JOBS: usize = 1 << 20;
@@ -20,13 +20,17 @@ pub(super) struct Jobs<C> {
     pending: Slots<Pending<C>>,
     awaited: usize,
     pushed: bool,
-    common: Lane,
+    /// The lanes whose ring threads were given jobs in this turn.
+    pushed_rings: Vec<Lane>,
+    pub common: Lane,
     pub computing: Lane,
     pub resolving: Lane,
 }
 
 struct Pending<C> {
     job: Arc<dyn Withdraw>,
+    /// The same job, if it is to run on its lane's ring.
+    on_ring: Option<Arc<dyn RingJob>>,
     /// Gone once the job is cancelled.
     done: Option<C>,
     lane: Lane,
@@ -45,6 +49,7 @@ struct LaneState {
     free_threads: Cell<usize>,
     waiting: RefCell<VecDeque<Ticket>>,
     max_waiting: usize,
+    ring_thread: OnceCell<RingThread>,
 }
 
 impl Lane {
@@ -54,6 +59,7 @@ impl Lane {
             free_threads: Cell::new(threads.max(1)),
             waiting: RefCell::default(),
             max_waiting,
+            ring_thread: OnceCell::new(),
         }))
     }
 
@@ -87,13 +93,14 @@ impl Lane {
 }
 
 impl<C> Jobs<C> {
-    /// A pool thread calls `ended` after each job.
-    pub fn new(ended: impl Fn(Ticket) + Send + Sync + 'static) -> io::Result<Self> {
+    /// A pool thread calls `ended` after each job, or after a batch of those on a ring.
+    pub fn new(ended: impl Fn(Vec<Ticket>) + Send + Sync + 'static) -> io::Result<Self> {
         Ok(Self {
             pool: Pool::new(MAX_THREADS, ended)?,
             pending: Slots::default(),
             awaited: 0,
             pushed: false,
+            pushed_rings: Vec::new(),
             common: Lane::new(COMMON_THREADS, MAX_JOBS),
             computing: Lane::new(2, 65_536),
             resolving: Lane::new(32, 16_384),
@@ -113,6 +120,9 @@ impl<C> Jobs<C> {
         if std::mem::take(&mut self.pushed) {
             self.pool.ring();
         }
+        for lane in self.pushed_rings.drain(..) {
+            lane.0.ring_thread.get().expect("it was given a job").ring();
+        }
     }
 
     /// Whether `lane`, or the common one, can take another job.
@@ -120,9 +130,15 @@ impl<C> Jobs<C> {
         self.len() < MAX_JOBS && !lane.unwrap_or(&self.common).is_full()
     }
 
-    pub fn add(&mut self, lane: Option<&Lane>, job: Arc<dyn Withdraw>, done: C) -> Ticket {
+    pub fn add(
+        &mut self,
+        lane: Option<&Lane>,
+        job: Arc<dyn Withdraw>,
+        on_ring: Option<Arc<dyn RingJob>>,
+        done: C,
+    ) -> Ticket {
         let lane = lane.unwrap_or(&self.common).clone();
-        let ticket = self.pending.insert(Pending { job, done: Some(done), lane: lane.clone() });
+        let ticket = self.pending.insert(Pending { job, on_ring, done: Some(done), lane: lane.clone() });
         self.awaited += 1;
         if lane.enter(ticket) {
             self.push(ticket);
@@ -153,7 +169,15 @@ impl<C> Jobs<C> {
 
     fn push(&mut self, ticket: Ticket) {
         let pending = self.pending.get_mut(ticket).expect("a job is pending until it has run");
-        self.pool.push(ticket, pending.job.clone());
-        self.pushed = true;
+        let Some(job) = pending.on_ring.take() else {
+            self.pool.push(ticket, pending.job.clone());
+            self.pushed = true;
+            return;
+        };
+        let lane = &pending.lane;
+        lane.0.ring_thread.get_or_init(|| RingThread::new(&self.pool)).push(ticket, job);
+        if !self.pushed_rings.iter().any(|pushed| Rc::ptr_eq(&pushed.0, &lane.0)) {
+            self.pushed_rings.push(lane.clone());
+        }
     }
 }

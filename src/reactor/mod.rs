@@ -15,6 +15,7 @@ mod remote;
 mod schedule;
 mod signal;
 mod store;
+mod task;
 mod timers;
 mod turn;
 

@@ -1,51 +1,12 @@
 //! Work that blocks or computes, done on the pool and reported on the loop.
-#![expect(
-    clippy::disallowed_methods,
-    reason = "a job's lock is taken by one side at a time, never contended"
-)]
 
 use std::io;
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::jobs::{Lane, Withdraw};
+use super::task::{FileWork, Task};
 use super::{Callback, Loop, OpId, Stored};
-use crate::error::cancelled;
-use crate::sys::{Job, Ticket};
-
-struct Task<W, T> {
-    /// Set by whichever comes first, the pool or a cancel.
-    claimed: AtomicBool,
-    work: Mutex<Option<W>>,
-    result: Mutex<Option<io::Result<T>>>,
-}
-
-fn take<T>(cell: &Mutex<Option<T>>) -> Option<T> {
-    cell.lock().ok()?.take()
-}
-
-impl<W: FnOnce() -> T + Send, T: Send> Job for Task<W, T> {
-    fn run(&self) {
-        if !self.claimed.swap(true, Ordering::Relaxed)
-            && let Some(work) = take(&self.work)
-        {
-            let result = panic::catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
-                let text =
-                    panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-                io::Error::other(format!("the offloaded job panicked: {}", text.unwrap_or("no message")))
-            });
-            *self.result.lock().expect("nothing panics under it") = Some(result);
-        }
-    }
-}
-
-impl<W: FnOnce() -> T + Send, T: Send> Withdraw for Task<W, T> {
-    /// What the work holds is let go now, since its turn on a stalled lane may never come.
-    fn withdraw(&self) -> bool {
-        !self.claimed.swap(true, Ordering::Relaxed) && take(&self.work).is_some()
-    }
-}
+use crate::sys::{Backend, FileCalls, RingJob, Ticket};
 
 impl Loop {
     /// Runs `work` on another thread, then `done` on this one. This is the place for anything that would
@@ -81,16 +42,48 @@ impl Loop {
         work: impl FnOnce() -> T + Send + 'static,
         done: impl Callback<io::Result<T>>,
     ) -> OpId {
+        self.add_task(lane, Task::new(work), None, done)
+    }
+
+    /// Runs a job that opens and reads files. With `ring_lane`, it shares one thread and its ring with that
+    /// lane's other jobs. Without, or on epoll, it takes a thread of `lane`.
+    #[track_caller]
+    pub(crate) fn add_file_job<T: Send + 'static>(
+        &mut self,
+        ring_lane: Option<&Lane>,
+        lane: &Lane,
+        work: impl AsyncFnOnce(FileCalls) -> T + Send + 'static,
+        done: impl Callback<io::Result<T>>,
+    ) -> OpId {
+        let task = Task::new(FileWork(work));
+        let ring_lane = ring_lane.filter(|_| self.backend() == Backend::IoUring);
+        let on_ring = ring_lane.map(|_| task.clone() as Arc<dyn RingJob>);
+        self.add_task(ring_lane.or(Some(lane)), task, on_ring, done)
+    }
+
+    #[track_caller]
+    fn add_task<W: 'static, T: 'static>(
+        &mut self,
+        lane: Option<&Lane>,
+        task: Arc<Task<W, T>>,
+        on_ring: Option<Arc<dyn RingJob>>,
+        done: impl Callback<io::Result<T>>,
+    ) -> OpId
+    where
+        Task<W, T>: Withdraw,
+    {
         if !self.jobs.has_room(lane) {
             return self
                 .fail(io::Error::new(io::ErrorKind::ResourceBusy, "too many jobs wait for a thread"), done);
         }
-        let task =
-            Arc::new(Task { claimed: false.into(), work: Mutex::new(Some(work)), result: Mutex::new(None) });
         let job = Arc::clone(&task);
-        let done =
-            Stored::new(move |lp, ()| done(lp, take(&task.result).unwrap_or_else(|| Err(cancelled()))));
-        OpId(self.jobs.add(lane, job, done))
+        let done = Stored::new(move |lp, ()| done(lp, task.take_result()));
+        OpId(self.jobs.add(lane, job, on_ring, done))
+    }
+
+    /// For jobs that are given no lane.
+    pub(crate) fn common_lane(&self) -> Lane {
+        self.jobs.common.clone()
     }
 
     /// For the library's own computations, which more threads would only make compete with the loop.

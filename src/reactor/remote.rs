@@ -84,7 +84,11 @@ impl Loop {
                     self.blame(site);
                     self.dispatch(callback);
                 }
-                Some(Message::JobEnded(ticket)) => self.dispatch(|lp| lp.finish_job(ticket)),
+                Some(Message::JobsEnded(tickets)) => {
+                    for ticket in tickets {
+                        self.dispatch(|lp| lp.finish_job(ticket));
+                    }
+                }
                 None => return,
             }
         }

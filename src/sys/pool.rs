@@ -25,9 +25,12 @@ pub(crate) trait Job: Send + Sync {
 
 pub(crate) struct Pool(Arc<Shared>);
 
+/// A way to add jobs to a [`Pool`] that does not keep it open.
+pub(super) struct PoolHandle(Arc<Shared>);
+
 struct Shared {
-    queue: SegQueue<(Ticket, Arc<dyn Job>)>,
-    on_end: Box<dyn Fn(Ticket) + Send + Sync>,
+    queue: SegQueue<(Option<Ticket>, Arc<dyn Job>)>,
+    on_end: Box<dyn Fn(Vec<Ticket>) + Send + Sync>,
     max_threads: usize,
     bell: EventFd,
     /// Idle threads wait here for the bell. Epoll wakes one, the last to have come: its cache is warm.
@@ -41,7 +44,7 @@ struct Shared {
 
 impl Pool {
     /// `on_end` is called on a job's thread, once that has let go of the job.
-    pub fn new(max_threads: usize, on_end: impl Fn(Ticket) + Send + Sync + 'static) -> io::Result<Self> {
+    pub fn new(max_threads: usize, on_end: impl Fn(Vec<Ticket>) + Send + Sync + 'static) -> io::Result<Self> {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let waiting_room = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         waiting_room.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
@@ -62,11 +65,30 @@ impl Pool {
     }
 
     pub fn push(&self, ticket: Ticket, job: Arc<dyn Job>) {
-        self.0.queue.push((ticket, job));
+        self.0.queue.push((Some(ticket), job));
     }
 
     pub fn ring(&self) {
         self.0.ring();
+    }
+
+    pub(super) fn handle(&self) -> PoolHandle {
+        PoolHandle(Arc::clone(&self.0))
+    }
+}
+
+impl PoolHandle {
+    /// Starts a job at once. Nobody hears of the end of one without a ticket.
+    pub fn start(&self, ticket: Option<Ticket>, job: Arc<dyn Job>) {
+        if !self.0.closed.load(SeqCst) {
+            self.0.queue.push((ticket, job));
+            self.0.ring();
+        }
+    }
+
+    /// Reports jobs that were run elsewhere, as the pool reports its own.
+    pub fn report(&self, ended: Vec<Ticket>) {
+        (self.0.on_end)(ended);
     }
 }
 
@@ -119,7 +141,9 @@ impl Shared {
                 }
                 job.run();
                 drop(job);
-                (self.on_end)(ticket);
+                if let Some(ticket) = ticket {
+                    (self.on_end)(vec![ticket]);
+                }
             }
             self.idle.fetch_add(1, SeqCst);
         }

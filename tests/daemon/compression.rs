@@ -1,10 +1,10 @@
-use std::io::Read;
+use std::io::{Read, Write};
 
 use crate::support::protocols::{Protocol, over_each_protocol};
 use crate::support::{Reply, eventually, noise};
 use crate::{Daemon, Home, set_mode, set_time};
 
-over_each_protocol!(each_form_has_its_own_length_tag_and_ranges,);
+over_each_protocol!(each_form_has_its_own_length_and_tag_and_a_range_is_of_the_file,);
 
 fn prose(lines: usize) -> String {
     (0..lines).map(|line| format!("<p>This is line {line} of the page.</p>\n")).collect()
@@ -26,7 +26,20 @@ fn decoded(reply: &Reply) -> String {
     text
 }
 
-fn each_form_has_its_own_length_tag_and_ranges(protocol: Protocol) {
+fn packed(coding: &str, plain: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut packed = Vec::new();
+    match coding {
+        "br" => brotli::CompressorWriter::new(&mut packed, 4096, 4, 22).write_all(plain.as_ref()),
+        "zstd" => zstd::stream::copy_encode(plain.as_ref(), &mut packed, 1),
+        _ => {
+            flate2::write::GzEncoder::new(&mut packed, flate2::Compression::fast()).write_all(plain.as_ref())
+        }
+    }
+    .unwrap();
+    packed
+}
+
+fn each_form_has_its_own_length_and_tag_and_a_range_is_of_the_file(protocol: Protocol) {
     let (home, page, mut tags) = (Home::over(protocol), prose(300), std::collections::HashSet::new());
     home.put("page.html", &page);
     let daemon = home.serve("");
@@ -42,38 +55,42 @@ fn each_form_has_its_own_length_tag_and_ranges(protocol: Protocol) {
         let unchanged =
             daemon.get_with("/page.html", &[&accept, &format!("If-None-Match: {}", reply.header("ETag"))]);
         assert_eq!((unchanged.status, unchanged.header("Vary")), (304, "Accept-Encoding".into()));
-        // A slice is of the form, and is never compressed after the cut.
         let slice = daemon.get_with("/page.html", &[&accept, "Range: bytes=10-109"]);
         assert_eq!(
-            (slice.header("Content-Range"), &slice.body[..]),
-            (format!("bytes 10-109/{}", reply.body.len()), &reply.body[10..110])
+            (slice.header("Content-Range"), slice.header("Content-Encoding"), slice.text()),
+            (format!("bytes 10-109/{}", page.len()), String::new(), page[10..110].into())
         );
+        // A download of a coded form is not resumed with bytes of the plain one.
+        let condition = format!("If-Range: {}", reply.header("ETag"));
+        let resumed = daemon.get_with("/page.html", &[&accept, "Range: bytes=10-", &condition]);
+        assert_eq!(resumed.status, if coding == "identity" { 206 } else { 200 });
     }
 }
 
 #[test]
 fn the_smallest_acceptable_form_wins() {
     let home = Home::new();
-    for (name, size) in [
-        ("tiny.js", 39),
-        ("tiny.js.br", 43),
-        ("a.js", 900),
-        ("a.js.br", 300),
-        ("a.js.zst", 200),
-        ("a.js.gz", 400),
-    ] {
-        home.put(name, "x".repeat(size));
-    }
+    let tiny = noise(39, 1);
+    home.put("tiny.js", &tiny);
+    home.put("tiny.js.br", packed("br", &tiny));
+    home.put("a.js", prose(300));
+    let mut siblings = [("br", "br"), ("zstd", "zst"), ("gzip", "gz")].map(|(coding, suffix)| {
+        let sibling = packed(coding, prose(300));
+        home.put(format!("a.js.{suffix}"), &sibling);
+        (sibling.len(), coding.to_owned())
+    });
+    siblings.sort();
     let daemon = home.serve("");
-    let form = |target, codings| {
+    let form = |target, codings: &str| {
         let reply = accepting(&daemon, target, codings);
-        (reply.header("Content-Encoding"), reply.body.len())
+        (reply.body.len(), reply.header("Content-Encoding"))
     };
-    assert_eq!(form("/tiny.js", "br"), (String::new(), 39));
-    assert_eq!(form("/tiny.js", "br, identity;q=0"), ("br".into(), 43));
-    assert_eq!(form("/a.js", "gzip, br, zstd"), ("zstd".into(), 200));
-    assert_eq!(form("/a.js", "gzip, br"), ("br".into(), 300));
-    assert_eq!(form("/a.js", "gzip, br;q=0.5"), ("gzip".into(), 400));
+    let [(_, small), (_, middle), (_, large)] = &siblings;
+    assert_eq!(form("/tiny.js", "br"), (39, String::new()));
+    assert_eq!(form("/tiny.js", "br, identity;q=0"), (packed("br", &tiny).len(), "br".into()));
+    assert_eq!(form("/a.js", "gzip, br, zstd"), siblings[0]);
+    assert_eq!(form("/a.js", &format!("{large}, {middle}")), siblings[1]);
+    assert_eq!(form("/a.js", &format!("{large}, {small};q=0.5")), siblings[2]);
     assert_eq!(accepting(&daemon, "/a.js.gz", "gzip").header("Content-Encoding"), "");
 }
 
@@ -94,18 +111,72 @@ fn what_does_not_gain_is_served_as_it_is() {
 }
 
 #[test]
-fn a_sibling_that_is_clearly_older_is_ignored_and_logged_once() {
+fn a_sibling_is_used_only_if_it_decodes_to_its_file_whatever_their_dates() {
     let home = Home::new();
-    for (name, age) in [("stale.js", 3600), ("checked-out.js", 1)] {
-        set_time(&home.put(name, prose(100)), 10_000);
-        set_time(&home.put(format!("{name}.gz"), "sibling"), 10_000 - age);
-    }
+    let page = prose(100);
+    let mut refused = 0;
     let daemon = home.serve("");
-    for codings in ["gzip", "gzip, br", "gzip"] {
-        assert_eq!(decoded(&accepting(&daemon, "/stale.js", codings)), prose(100));
+    for (coding, suffix) in [("br", "br"), ("zstd", "zst"), ("gzip", "gz")] {
+        let right = packed(coding, &page);
+        let wrong = [
+            packed(coding, page.replace("99", "98")),
+            packed(coding, prose(99)),
+            packed(coding, prose(101)),
+            right[..right.len() - 5].to_vec(),
+            Vec::new(),
+        ];
+        for (number, sibling) in wrong.iter().enumerate() {
+            set_time(&home.put(format!("{coding}-{number}.js"), &page), 1);
+            home.put(format!("{coding}-{number}.js.{suffix}"), sibling);
+            for _ in 0..3 {
+                assert_eq!(decoded(&accepting(&daemon, &format!("/{coding}-{number}.js"), coding)), page);
+            }
+            refused += 1;
+        }
+        home.put(coding, &page);
+        set_time(&home.put(format!("{coding}.{suffix}"), &right), 1);
+        assert_eq!(accepting(&daemon, &format!("/{coding}"), coding).body, right);
     }
-    assert_eq!(accepting(&daemon, "/checked-out.js", "gzip").text(), "sibling");
-    assert_eq!(daemon.stop().matches("stale.js.gz").count(), 1);
+    assert_eq!(daemon.stop().matches("does not decode").count(), refused);
+}
+
+#[test]
+fn a_large_sibling_is_used_once_it_has_been_compared_and_until_its_file_changes() {
+    let home = Home::new();
+    let line = prose(1);
+    let page = line.repeat((9 << 20) / line.len());
+    let sibling = packed("zstd", &page);
+    home.put("large.txt", &page);
+    home.put("large.txt.zst", &sibling);
+    let daemon = home.serve("");
+    assert!(accepting(&daemon, "/large.txt", "zstd").body == page.as_bytes());
+    eventually(|| {
+        daemon.send("HEAD", "/large.txt", &["Accept-Encoding: zstd"]).header("Content-Encoding") == "zstd"
+    });
+    assert!(accepting(&daemon, "/large.txt", "zstd").body == sibling);
+    let edited = page.replacen("line", "LINE", 1);
+    home.put("large.txt", &edited);
+    for _ in 0..3 {
+        assert!(decoded(&accepting(&daemon, "/large.txt", "zstd")) == edited);
+    }
+}
+
+#[test]
+fn a_log_that_keeps_growing_is_left_plain() {
+    let home = Home::new();
+    let mut log = std::fs::File::options().append(true).open(home.put("log.txt", prose(10_000))).unwrap();
+    let daemon = home.serve("");
+    let mut append_and_ask = |_| {
+        log.write_all(b"one more line\n").unwrap();
+        assert!(decoded(&accepting(&daemon, "/log.txt", "gzip")).ends_with("one more line\n"));
+        std::thread::sleep(std::time::Duration::from_millis(30));
+        accepting(&daemon, "/log.txt", "gzip");
+    };
+    let loads = || home.status()["cache_loads"].as_u64().unwrap();
+    (0..5).for_each(&mut append_and_ask);
+    let before = loads();
+    (0..10).for_each(&mut append_and_ask);
+    assert_eq!(loads() - before, 20, "only the requests themselves may cause work");
 }
 
 #[test]
@@ -114,8 +185,8 @@ fn siblings_that_come_go_or_cannot_be_read_are_noticed() {
     home.put("a.js", prose(100));
     let daemon = home.serve_unprivileged("");
     assert_eq!(decoded(&accepting(&daemon, "/a.js", "br")), prose(100));
-    let sibling = home.put("a.js.br", "sibling");
-    assert_eq!(accepting(&daemon, "/a.js", "br").text(), "sibling");
+    let sibling = home.put("a.js.br", packed("br", prose(100)));
+    assert_eq!(accepting(&daemon, "/a.js", "br").body, packed("br", prose(100)));
     set_mode(&sibling, 0);
     assert_eq!(decoded(&accepting(&daemon, "/a.js", "br")), prose(100));
     std::fs::remove_file(sibling).unwrap();

@@ -69,3 +69,21 @@ fn pages_get_the_shell_and_missing_assets_never_do() {
     }
     assert_eq!(daemon.get("/assets/app-1.js").header("Cache-Control"), "max-age=31536000, immutable");
 }
+
+#[test]
+fn a_navigation_gets_the_shell_whatever_its_path_looks_like() {
+    let home = Home::new();
+    release(&home, 1);
+    let daemon = serve_app(&home, "0s");
+    let secure = [HTML, "Sec-Fetch-Mode: navigate", "Sec-Fetch-Dest: document"];
+    let insecure = [HTML, "Upgrade-Insecure-Requests: 1"];
+    for target in ["/package/chart.js", "/blob/main/.gitignore", "/assets/x"] {
+        assert_eq!(
+            [daemon.get_with(target, &secure).ok(), daemon.get_with(target, &insecure).ok()],
+            ["1"; 2]
+        );
+        assert!(
+            daemon.get_with(target, &["Sec-Fetch-Dest: script", "Sec-Fetch-Mode: no-cors"]).status >= 400
+        );
+    }
+}

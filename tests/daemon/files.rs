@@ -69,7 +69,9 @@ fn what_is_not_a_file_is_a_404(protocol: Protocol) {
         let reply = daemon.get(target);
         assert_eq!((reply.status, reply.header("Cache-Control")), (404, "no-store".into()), "{target}");
     }
-    assert_eq!(daemon.send("DELETE", "/file.txt", &[]).header("Allow"), "GET, HEAD");
+    assert_eq!(daemon.send("DELETE", "/file.txt", &[]).header("Allow"), "GET, HEAD, OPTIONS");
+    let options = daemon.send("OPTIONS", "/file.txt", &[]);
+    assert_eq!((options.status, options.header("Allow")), (204, "GET, HEAD, OPTIONS".into()));
 }
 
 fn links_are_followed_inside_the_root_and_where_allowed(protocol: Protocol) {
@@ -108,6 +110,10 @@ fn types_are_those_that_browsers_and_players_need(protocol: Protocol) {
         ("a.mpd", "application/dash+xml"),
         ("a.vtt", "text/vtt; charset=utf-8"),
         ("a.mkv", "video/x-matroska"),
+        ("a.rpm", "application/x-rpm"),
+        ("a.yaml", "application/yaml"),
+        ("a.aab", "application/octet-stream"),
+        (".well-known/apple-app-site-association", "application/json"),
         ("A.HTML", "text/html; charset=utf-8"),
         ("a.zzqx", "application/octet-stream"),
         ("a.own", "text/x-own; charset=latin1"),
@@ -192,6 +198,98 @@ fn tags_follow_content_so_replicas_agree_and_fixed_times_fool_nobody(protocol: P
         first.send("HEAD", "/app.js", &[]).header("ETag")
     });
     assert_ne!(tags[0], tags[1]);
+}
+
+#[test]
+fn a_text_is_called_utf8_only_if_it_begins_so() {
+    let home = Home::new();
+    let daemon = home.serve("");
+    let across_the_sample = "a".repeat(4095) + "é";
+    let cases: [(&[u8], bool); 4] = [
+        (b"\x93\xfa\x96\x7b", false),
+        (b"caf\xe9", false),
+        ("café".as_bytes(), true),
+        (across_the_sample.as_bytes(), true),
+    ];
+    for (number, (start, is_utf8)) in cases.into_iter().enumerate() {
+        for padding in [0, 300_000] {
+            home.put(format!("{number}-{padding}.html"), [start, &vec![b' '; padding]].concat());
+            for codings in ["identity", "gzip", "identity"] {
+                let reply = daemon.get_with(
+                    &format!("/{number}-{padding}.html"),
+                    &[&format!("Accept-Encoding: {codings}")],
+                );
+                assert_eq!(
+                    reply.header("Content-Type"),
+                    if is_utf8 { "text/html; charset=utf-8" } else { "text/html" }
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_compressed_image_says_its_coding_but_a_range_of_it_does_not() {
+    let home = Home::new();
+    home.put("a.svgz", b"\x1f\x8b and so on");
+    let daemon = home.serve("");
+    let whole = daemon.get_with("/a.svgz", &["Accept-Encoding: gzip, br"]);
+    assert_eq!([whole.header("Content-Type"), whole.header("Content-Encoding")], ["image/svg+xml", "gzip"]);
+    let part = daemon.get_with("/a.svgz", &["Range: bytes=3-5"]);
+    assert_eq!((part.text(), part.header("Content-Encoding")), ("and".into(), String::new()));
+}
+
+#[test]
+fn only_its_own_date_gives_a_304_or_a_range() {
+    let home = Home::new();
+    let file = home.put("file", "newer");
+    set_time(&file, 1_500_000_000);
+    let daemon = home.serve("");
+    let date = daemon.get("/file").header("Last-Modified");
+    let statuses = || {
+        ["If-Modified-Since", "If-Range", "If-Unmodified-Since"]
+            .map(|name| daemon.get_with("/file", &[&format!("{name}: {date}"), "Range: bytes=1-"]).status)
+    };
+    assert_eq!(statuses(), [304, 206, 206]);
+    set_time(&home.put("file", "older"), 1_400_000_000);
+    assert_eq!(statuses(), [206, 200, 200]);
+    home.put("file", "today");
+    assert_eq!(statuses(), [206, 200, 412]);
+}
+
+#[test]
+fn a_date_is_sent_only_once_no_other_version_can_have_it() {
+    let home = Home::new();
+    let daemon = home.serve("");
+    let date = |target| daemon.get(target).header("Last-Modified");
+    set_time(&home.put("npm", ""), 499_162_500);
+    let soon = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() + 2;
+    set_time(&home.put("new", ""), soon);
+    support::eventually(|| {
+        let is_dated = !date("/new").is_empty();
+        assert!(!is_dated || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() > soon);
+        is_dated
+    });
+    assert_eq!(date("/npm"), "");
+}
+
+#[test]
+#[ignore = "needs fincore"]
+fn the_first_byte_of_a_large_file_costs_no_read_of_the_rest() {
+    let home = Home::new();
+    for number in 0..20 {
+        std::fs::File::create(home.path(format!("www/{number}.mp4"))).unwrap().set_len(8_000_000).unwrap();
+    }
+    let daemon = home.start(&format!("cache_size = \"16 MiB\"\n{}", crate::SITE));
+    for number in 0..20 {
+        assert_eq!(daemon.get_with(&format!("/{number}.mp4"), &["Range: bytes=0-0"]).body, [0]);
+    }
+    // A sparse file has pages only where it has been read.
+    for number in 0..20 {
+        let mut fincore = Command::new("fincore");
+        fincore.args(["--bytes", "--noheadings", "--output=RES"]).arg(home.path(format!("www/{number}.mp4")));
+        assert!(crate::finish(&mut fincore).unwrap().trim().parse::<u64>().unwrap() < 4_000_000);
+    }
 }
 
 /// The memory that the daemon gains for each connection that `connect` leaves open.

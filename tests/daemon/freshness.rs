@@ -1,10 +1,12 @@
 //! A change is seen by the very next request, on every worker.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
-use crate::support::{Wire, noise, request};
+use crate::support::protocols::{Protocol, over_each_protocol};
+use crate::support::{Wire, eventually, noise, request};
 use crate::{Daemon, Home};
 
 /// Connections go to the workers in turn, so these reach both.
@@ -136,21 +138,128 @@ fn a_download_never_completes_as_a_mix_of_two_versions() {
     assert!(download(|home, _| _ = home.put("large", noise(LARGE + 1, 2))).is_err());
 }
 
+/// Whether a download completes that `meddle` disturbs, both as the first of its version, which is copied,
+/// and as a later one, which is not.
+fn completes(protocol: Protocol, meddle: impl Fn(&Path)) -> [bool; 2] {
+    [false, true].map(|is_known| {
+        let home = Home::over(protocol);
+        let path = home.put("large", noise(LARGE, 1));
+        crate::set_time(&path, 1000);
+        let daemon = home.serve("");
+        if is_known {
+            daemon.send("HEAD", "/large", &[]);
+        }
+        let connection = protocol.connect(daemon.addresses[0]);
+        let mut call = connection.begin("GET", "/large", &[]);
+        call.head().unwrap();
+        let start = call.read().unwrap().unwrap();
+        meddle(&path);
+        call.rest().map(|rest| assert!([start, rest].concat() == noise(LARGE, 1))).is_ok()
+    })
+}
+
+fn write_at(path: &Path, offset: usize, bytes: &[u8]) {
+    fs::File::options().write(true).open(path).unwrap().write_all_at(bytes, offset as u64).unwrap();
+}
+
+over_each_protocol!(
+    a_rewrite_that_keeps_the_size_and_the_date_cuts_a_download,
+    growth_does_not_excuse_a_change_to_what_was_sent,
+    a_download_outlives_a_new_name_or_new_rights,
+);
+
+fn a_rewrite_that_keeps_the_size_and_the_date_cuts_a_download(protocol: Protocol) {
+    let rewrite = |path: &Path| {
+        write_at(path, 4096, &noise(LARGE - 8192, 2));
+        crate::set_time(path, 1000);
+    };
+    assert_eq!(completes(protocol, rewrite), [false; 2]);
+}
+
+fn growth_does_not_excuse_a_change_to_what_was_sent(protocol: Protocol) {
+    let change_and_grow = |path: &Path| {
+        write_at(path, LARGE, b"more");
+        write_at(path, 0, b"changed");
+        write_at(path, LARGE - 10_000, b"changed");
+    };
+    assert_eq!(completes(protocol, change_and_grow), [false; 2]);
+}
+
+fn a_download_outlives_a_new_name_or_new_rights(protocol: Protocol) {
+    assert_eq!(completes(protocol, |path| fs::rename(path, path.with_extension("old")).unwrap()), [true; 2]);
+    assert_eq!(completes(protocol, |path| crate::set_mode(path, 0o604)), [true; 2]);
+}
+
+#[test]
+fn a_write_to_bytes_that_the_socket_still_holds_cuts_the_download() {
+    let home = Home::new();
+    let path = home.put("large", noise(LARGE, 1));
+    let daemon = home.serve("");
+    daemon.send("HEAD", "/large", &[]);
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.set_recv_buffer_size(16 << 10).unwrap();
+    socket.connect(&daemon.addresses[0].into()).unwrap();
+    let mut wire = Wire(std::io::BufReader::new(std::net::TcpStream::from(socket)));
+    wire.send(request("GET", "/large", &[])).head();
+    let mut body = vec![0; LARGE];
+    let (most, last) = body.split_at_mut(LARGE - 200_000);
+    wire.0.read_exact(most).unwrap();
+    write_at(&path, LARGE - 1000, b"changed");
+    assert!(wire.0.read_exact(last).is_err());
+}
+
 #[test]
 #[ignore = "needs python3, and takes ten seconds"]
-fn a_write_through_mmap_is_seen_by_the_background_check() {
+fn a_write_through_mmap_is_seen_within_ten_seconds_on_a_disk_and_in_memory() {
     let home = Home::new();
-    let script = "import mmap, sys\nf = open(sys.argv[1], 'r+b'); m = mmap.mmap(f.fileno(), 0)\n\
-                  m[:] = b'one'; print('one', flush=True); input(); m[:] = b'two'; print('two', flush=True); input()";
+    let memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    home.link("memory", memory.path());
+    let script = "import mmap, sys\nmaps = [mmap.mmap(f.fileno(), 0) for f in (open(n, 'r+b') for n in sys.argv[1:])]\n\
+                  for word in ('one', 'two'):\n for m in maps: m[:3] = word.encode()\n print(word, flush=True); input()";
+    let names =
+        ["www", "memory"].map(|root| [10, 1 << 20].map(|size| (format!("{root}/{size}"), size))).concat();
     let mut command = std::process::Command::new("python3");
-    command.args(["-c", script]).arg(home.put("mapped", "old"));
-    let (mut writer, daemon) = (crate::support::child::Running::start(command), home.serve(""));
+    command.args(["-c", script]).args(names.iter().map(|(name, size)| home.write(name, vec![b' '; *size])));
+    let mut writer = crate::support::child::Running::start(command);
     writer.says("one");
+    let daemon = home.serve("[site.route.'/www']\ndir = 'www'\n[site.route.'/memory']\ndir = 'memory'");
     let mut wire = daemon.wire();
-    assert_eq!(wire.get("/mapped", &[]).ok(), "one");
+    let mut tags = Vec::new();
+    for (name, _) in &names {
+        eventually(|| {
+            let loads = home.status()["cache_loads"].clone();
+            assert!(wire.get(&format!("/{name}"), &[]).ok().starts_with("one"));
+            home.status()["cache_loads"] == loads
+        });
+        tags.push(format!("If-None-Match: {}", wire.get(&format!("/{name}"), &[]).header("ETag")));
+    }
     writer.child.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
     writer.says("two");
-    crate::support::eventually(|| wire.get("/mapped", &[]).ok() == "two");
+    std::thread::sleep(std::time::Duration::from_secs(10));
+    for ((name, _), tag) in names.iter().zip(&tags) {
+        assert!(wire.get(&format!("/{name}"), &[tag]).ok().starts_with("two"), "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs root, to mount"]
+fn a_mount_and_its_removal_are_seen_at_once() {
+    let home = Home::new();
+    home.put("a/file", "below");
+    home.write("other/file", "mounted");
+    let daemon = home.start_under(&["unshare", "--mount"], crate::SITE);
+    let in_its_namespace = |command: &[&str]| {
+        let mut nsenter = std::process::Command::new("nsenter");
+        nsenter.args(["--mount", "--target", &daemon.process.child.id().to_string()]);
+        crate::finish(nsenter.args(command)).unwrap();
+    };
+    let [other, point] = ["other", "www/a"].map(|name| home.path(name).display().to_string());
+    let mut readers = Readers::of(&daemon);
+    readers.see("/a/file", Some("below"));
+    in_its_namespace(&["mount", "--bind", &other, &point]);
+    readers.see("/a/file", Some("mounted"));
+    in_its_namespace(&["umount", "--lazy", &point]);
+    readers.see("/a/file", Some("below"));
 }
 
 #[test]

@@ -188,3 +188,21 @@ fn only_a_whole_listing_is_kept_and_writes_that_it_does_not_show_leave_it_so() {
     unshown.iter().for_each(|path| fs::write(path, "more").unwrap());
     assert_eq!(cost_of("/d/", "cache_loads"), 0);
 }
+
+#[test]
+fn the_pages_of_a_large_directory_show_a_change_at_once_in_either_order() {
+    let home = Home::new();
+    (0..2500).for_each(|number| _ = home.put(number.to_string(), ""));
+    home.put("z/index.html", "");
+    home.put("y/index.html", "");
+    let daemon = home.serve("list = true");
+    let names = |query: &str| column(&json(&daemon, &format!("/?{query}")), "name");
+    eventually(|| {
+        names("order=desc")[..3] == ["z", "y", "2499"] && home.status()["cache_bytes"].as_u64() > Some(10_000)
+    });
+    assert_eq!(names("page=2").last().unwrap(), "2499");
+    home.put("2499", "four");
+    assert_eq!(json(&daemon, "/?order=desc")["entries"][2]["size"], 4);
+    home.put("2500", "");
+    assert_eq!([names("page=2").pop().unwrap(), names("order=desc").remove(2)], ["2500"; 2]);
+}

@@ -34,6 +34,54 @@ fn redbot_finds_nothing_bad() {
 }
 
 #[test]
+#[ignore = "needs python-requests"]
+fn python_requests_reads_ranges_of_a_csv() {
+    let home = Home::new();
+    let table = home.put("table.csv", String::from_iter((0..5000).map(|row| format!("{row:06},row\n"))));
+    let daemon = home.serve("");
+    let script = "import requests, sys\n\
+                  url, table = sys.argv[1], open(sys.argv[2], 'rb').read()\n\
+                  whole = requests.get(url)\n\
+                  assert whole.headers['Content-Encoding'] and whole.content == table\n\
+                  parts = [requests.get(url, headers={'Range': f'bytes={n}-{n + 999}'}) for n in range(0, len(table), 1000)]\n\
+                  assert {part.status_code for part in parts} == {206}\n\
+                  assert b''.join(part.content for part in parts) == table";
+    finish(
+        Command::new("python3")
+            .args(["-c", script, &daemon.url("/table.csv")])
+            .arg(table)
+            .env("NO_PROXY", "*"),
+    )
+    .unwrap();
+}
+
+#[test]
+#[ignore = "needs rclone"]
+fn rclone_copies_a_file_to_a_store_and_back() {
+    let home = Home::new();
+    let daemon = crate::store::serve(&home, crate::store::OPEN);
+    let copy = |from: &str, to: &str| {
+        let mut rclone = Command::new("rclone");
+        rclone.args([
+            "--config=/dev/null",
+            "--retries=1",
+            "--webdav-url",
+            &daemon.url("/s"),
+            "copyto",
+            from,
+            to,
+        ]);
+        finish(rclone.current_dir(home.path("")).env("NO_PROXY", "*")).unwrap();
+    };
+    for content in ["first", "the second"] {
+        home.write("local", content);
+        copy("local", ":webdav:builds/1/app");
+        copy(":webdav:builds/1/app", "fetched");
+        assert_eq!(std::fs::read_to_string(home.path("fetched")).unwrap(), content);
+    }
+}
+
+#[test]
 #[ignore = "needs GoAccess and promtool"]
 fn goaccess_reads_the_log_and_promtool_the_metrics() {
     let home = Home::new();

@@ -1,7 +1,7 @@
 //! The upload store.
 
 use std::io::{BufRead, Write};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -102,6 +102,8 @@ fn what_sccache_asks_for_is_there() {
         [find("/s").status, find("/s/none").status, daemon.send("PROPFIND", "/s/", &[]).status],
         [207, 404, 403]
     );
+    let deep = |target| daemon.send("PROPFIND", target, &["Depth: 1"]).status;
+    assert_eq!(["/s/.sccache_check", "/s/none", "/s/a"].map(deep), [207, 404, 403]);
 }
 
 #[test]
@@ -201,21 +203,44 @@ fn sizes_are_refused_before_the_body_and_nothing_is_deleted_unasked() {
 
 #[test]
 fn eviction_takes_the_least_recently_used_and_only_for_a_whole_upload() {
+    const UNIT: usize = 16 << 10;
     let home = Home::new();
-    let daemon = serve(&home, &format!("{OPEN}max_size = 30\nevict = true"));
-    ["a", "b", "c"].iter().for_each(|name| assert_eq!(put(&daemon, name, &[], [0; 10]).status, 201));
+    let daemon = serve(&home, &format!("{OPEN}max_size = {}\nevict = true", 13 * UNIT));
+    let put = |name, units| put(&daemon, name, &[], noise(units * UNIT, 1)).status;
+    assert_eq!(["a", "b", "c"].map(|name| put(name, 4)), [201; 3]);
     daemon.get("/s/a").ok();
-    offer(&daemon, "dropped", 30).0.send("some");
+    offer(&daemon, "dropped", 12 * UNIT).0.send("some");
     eventually(|| files(&home) == ["a", "b", "c"]);
-    assert_eq!([put(&daemon, "d", &[], [0; 15]).status, put(&daemon, "e", &[], [0; 31]).status], [201, 413]);
+    assert_eq!([put("d", 6), offer(&daemon, "e", 14 * UNIT).1], [201, 413]);
     assert_eq!(files(&home), ["a", "d"]);
     // One that has been deleted by hand costs no other its place.
     std::fs::remove_file(home.path("store/a")).unwrap();
-    assert_eq!(
-        (put(&daemon, "e/f/g", &[], [0; 15]).status, files(&home)),
-        (201, vec!["d".into(), "e/f/g".into()])
+    assert_eq!((put("e/f/g", 6), files(&home)), (201, vec!["d".into(), "e/f/g".into()]));
+    assert!(put("h", 12) == 201 && !home.path("store/e").exists());
+}
+
+#[test]
+fn an_evicting_store_counts_the_blocks_of_small_files() {
+    let home = Home::new();
+    let daemon = serve(&home, &format!("{OPEN}max_size = \"64 KiB\"\nevict = true\nsync = false"));
+    (0..200).for_each(|name| assert_eq!(put(&daemon, &name.to_string(), &[], noise(140, name)).status, 201));
+    let blocks = |name: &String| home.path("store").join(name).metadata().unwrap().blocks();
+    assert!(
+        files(&home).iter().map(blocks).sum::<u64>() * 512 <= 64 << 10
+            && files(&home).contains(&"199".into())
     );
-    assert!(put(&daemon, "h", &[], [0; 30]).status == 201 && !home.path("store/e").exists());
+}
+
+#[test]
+fn a_much_read_bazel_action_does_not_outlive_its_blobs() {
+    let home = Home::new();
+    let daemon = serve(&home, &format!("{OPEN}max_size = \"200 KiB\"\nevict = true"));
+    for name in ["cas/blob", "ac/action", "cas/read", "cas/1", "cas/2", "cas/3", "cas/4"] {
+        assert_eq!(put(&daemon, name, &[], noise(40 << 10, 1)).status, 201);
+        daemon.get("/s/ac/action");
+        daemon.get("/s/cas/read");
+    }
+    assert_eq!(files(&home), ["cas/2", "cas/3", "cas/4", "cas/read"]);
 }
 
 #[test]
@@ -223,13 +248,55 @@ fn empty_files_and_directories_count_too() {
     for (evict, status) in [(false, 507), (true, 201)] {
         let home = Home::new();
         (0..4094).for_each(|name| _ = home.write(format!("store/{name}"), ""));
-        let daemon = serve(&home, &format!("{OPEN}max_size = 30\nevict = {evict}"));
+        let daemon = serve(&home, &format!("{OPEN}max_size = \"1 MiB\"\nevict = {evict}"));
         assert_eq!([put(&daemon, "a/b", &[], "").status, put(&daemon, "c", &[], "").status], [201, status]);
         assert_eq!(
             (daemon.send("MKCOL", "/s/d", &[]).status, files(&home).len()),
             (status, 4095 - usize::from(evict))
         );
     }
+}
+
+#[test]
+fn changes_that_are_made_while_a_large_store_is_counted_count_once() {
+    const FILES: usize = 30_000;
+    let home = Home::new();
+    let seed = home.write("store/0", [0; 1000]);
+    (1..FILES).for_each(|name| std::fs::hard_link(&seed, home.path(format!("store/{name}"))).unwrap());
+    let daemon = serve(&home, &format!("{OPEN}max_size = {}\nsync = false", 1000 * FILES + 500));
+    for name in 0..50 {
+        assert_eq!(daemon.send("DELETE", &format!("/s/{name}"), &[]).status, 204);
+        assert_eq!(put(&daemon, &format!("new-{name}"), &[], [0; 1000]).status, 201);
+    }
+    eventually(|| offer(&daemon, "probe", 1000).1 == 507);
+    eventually(|| offer(&daemon, "probe", 500).1 == 100);
+    assert_eq!(offer(&daemon, "probe", 501).1, 507);
+}
+
+#[test]
+fn what_is_cached_of_a_store_lasts_through_a_reload() {
+    let home = Home::new();
+    crate::set_time(&home.write("store/a", "stored"), 1000);
+    let daemon = serve(&home, OPEN);
+    (0..8).for_each(|_| _ = daemon.get("/s/a").ok());
+    let bytes = home.status()["cache_bytes"].clone();
+    home.ringloop("reload", &[]).unwrap();
+    (0..8).for_each(|_| _ = daemon.get("/s/a").ok());
+    assert!(bytes != 0 && home.status()["cache_bytes"] == bytes);
+}
+
+#[test]
+fn an_upload_past_the_limit_on_file_sizes_is_a_413_and_the_next_is_stored() {
+    let home = Home::new();
+    std::fs::create_dir(home.path("store")).unwrap();
+    let config = format!("{}[site.route.'/s']\nstore = 'store'\n{OPEN}", crate::SITE);
+    let daemon =
+        home.start_under(&["sh", "-c", "trap '' XFSZ && ulimit -f 40 && exec \"$0\" \"$@\""], &config);
+    assert_eq!(
+        [put(&daemon, "a", &[], noise(60_000, 1)).status, put(&daemon, "b", &[], "b").status],
+        [413, 201]
+    );
+    assert!(files(&home) == ["b"] && daemon.stop().contains("RLIMIT_FSIZE"));
 }
 
 #[test]
@@ -339,19 +406,42 @@ fn a_large_upload_is_not_left_in_the_page_cache() {
     assert!(read_from_disk() - before > body.len() / 2);
 }
 
+/// A filesystem of 1 MiB at `store`.
+struct SmallDisk(std::path::PathBuf);
+
+impl SmallDisk {
+    fn new(home: &Home) -> Self {
+        let disk = Self(home.path("store"));
+        std::fs::create_dir(&disk.0).unwrap();
+        finish(Command::new("mount").args(["-t", "tmpfs", "-o", "size=1m", "none"]).arg(&disk.0)).unwrap();
+        disk
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
+    }
+}
+
+#[test]
+#[ignore = "needs root, for a small filesystem"]
+fn an_evicting_store_makes_room_on_a_full_disk_for_what_can_fit() {
+    let home = Home::new();
+    let _disk = SmallDisk::new(&home);
+    let daemon = serve(&home, &format!("{OPEN}max_size = \"1 GiB\"\nevict = true"));
+    (0..9)
+        .for_each(|name| assert_eq!(put(&daemon, &name.to_string(), &[], noise(300_000, name)).status, 201));
+    assert!(files(&home) == ["6", "7", "8"] && daemon.get("/s/8").body == noise(300_000, 8));
+    assert_eq!(put(&daemon, "huge", &[], noise(1_200_000, 1)).status, 507);
+    assert_eq!(files(&home), ["6", "7", "8"]);
+}
+
 #[test]
 #[ignore = "needs root, for a small filesystem"]
 fn a_full_disk_is_a_507_that_harms_nothing_and_passes() {
-    struct Mounted(std::path::PathBuf);
-    impl Drop for Mounted {
-        fn drop(&mut self) {
-            let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
-        }
-    }
     let home = Home::new();
-    let mounted = Mounted(home.path("store"));
-    std::fs::create_dir(&mounted.0).unwrap();
-    finish(Command::new("mount").args(["-t", "tmpfs", "-o", "size=1m", "none"]).arg(&mounted.0)).unwrap();
+    let _disk = SmallDisk::new(&home);
     let daemon = serve(&home, OPEN);
     assert_eq!(put(&daemon, "a", &[], noise(600_000, 1)).status, 201);
     (0..3).for_each(|_| assert_eq!(put(&daemon, "a", &[], noise(600_000, 2)).status, 507));

@@ -157,3 +157,48 @@ fn a_write_to_a_full_pipe_can_be_cancelled() {
     });
     assert!(is_cancelled(&error.unwrap_err()));
 }
+
+#[test]
+fn a_disk_runs_more_jobs_than_its_depth_and_survives_those_that_go_wrong() {
+    use ringloop::fs::{Disk, Io, Version};
+
+    let directory = tempfile::tempdir().unwrap();
+    let root = directory.path().canonicalize().unwrap();
+    let content = crate::support::noise(100_000, 1);
+    std::fs::write(root.join("file"), &content).unwrap();
+    std::os::unix::fs::symlink("file", root.join("link")).unwrap();
+    for disk in [Disk::local, Disk::threaded] {
+        let (sender, results) = std::sync::mpsc::channel();
+        ringloop::run(|lp| {
+            let disk = disk();
+            let fails_with = |text: &'static str| {
+                move |_: &mut ringloop::Loop, result: std::io::Result<std::io::Result<()>>| {
+                    let error = result.flatten().unwrap_err().to_string();
+                    assert!(error.contains(text), "{error}");
+                }
+            };
+            let link = root.join("link");
+            disk.run(
+                lp,
+                async |io: Io| Version::open(&io, link).await.map(drop),
+                fails_with("symbolic links"),
+            );
+            disk.run(lp, async |_| panic!("on purpose"), fails_with("on purpose"));
+            disk.run(lp, async |_| std::future::pending().await, fails_with("awaited something other"));
+            for start in 0..1000 {
+                let path = root.join("file");
+                let sender = sender.clone();
+                let read =
+                    async move |io: Io| Version::open(&io, path).await?.read(&io, start..start + 100).await;
+                disk.run(lp, read, move |_, bytes| {
+                    sender.send((start as usize, bytes.flatten().unwrap())).unwrap()
+                });
+            }
+        })
+        .unwrap();
+        assert_eq!(
+            results.try_iter().filter(|(start, bytes)| content[*start..][..100] == *bytes).count(),
+            1000
+        );
+    }
+}

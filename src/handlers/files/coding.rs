@@ -1,8 +1,8 @@
 //! Content codings: which a client takes, and making them.
 
-use std::io::{self, Write};
+use std::io::{self, BufRead, Read, Write};
 
-use crate::proto::list;
+use crate::http::members;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Coding {
@@ -45,6 +45,24 @@ impl Coding {
         packed.shrink_to_fit();
         Ok(packed)
     }
+
+    /// Returns about how much memory [`compress`](Self::compress) takes, with its input and output.
+    pub fn working_bytes(plain_bytes: usize) -> usize {
+        (2 << 20) + 3 * plain_bytes
+    }
+
+    /// Decodes `packed` as browsers do: the first member of gzip alone, and zstd with a window of 8 MiB.
+    pub fn decoder<'a>(self, packed: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
+        Ok(match self {
+            Self::Brotli => Box::new(brotli::Decompressor::new(packed, 16 << 10)),
+            Self::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(packed)?;
+                decoder.window_log_max(23)?;
+                Box::new(decoder)
+            }
+            Self::Gzip => Box::new(flate2::bufread::GzDecoder::new(packed)),
+        })
+    }
 }
 
 /// The codings that a client likes best.
@@ -77,6 +95,11 @@ impl Accepted {
         Self(bits.sum::<u8>() | if plain == Some(0) { Self::NOT_PLAIN } else { 0 })
     }
 
+    #[inline]
+    pub fn is_plain(self) -> bool {
+        self.0 == 0
+    }
+
     pub fn codings(self) -> impl Iterator<Item = Coding> {
         Coding::ALL.into_iter().filter(move |&coding| self.0 & 1 << coding as u8 != 0)
     }
@@ -89,7 +112,7 @@ impl Accepted {
 
 /// The members of an `Accept` or `Accept-Encoding` value, with their weights in thousandths.
 pub(super) fn weighted(value: &[u8]) -> impl Iterator<Item = (&[u8], u16)> {
-    list(value).map(|member| {
+    members(value).map(|member| {
         let mut parts = member.split(|&byte| byte == b';').map(<[u8]>::trim_ascii);
         let name = parts.next().unwrap_or_default();
         let weight = parts.find_map(|part| part.strip_prefix(b"q=").or(part.strip_prefix(b"Q=")));

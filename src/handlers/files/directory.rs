@@ -1,8 +1,11 @@
 //! A directory to serve, and how.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::hash::BuildHasher;
 use std::io;
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -37,7 +40,8 @@ pub struct Options {
     pub types: HashMap<String, String>,
     /// Files to send as the body of a 403 or 404.
     pub error_pages: HashMap<StatusCode, String>,
-    /// The `Cache-Control` of files that are not `immutable`: `no-cache` by default.
+    /// The `Cache-Control` of files that are not `immutable`: `no-cache` by default. If it is empty
+    /// there is none, which leaves the field to a header policy.
     pub cache_control: String,
     /// Serve names that start with a dot. A listing still leaves them out.
     pub dot_names: bool,
@@ -75,13 +79,34 @@ pub(super) struct Root {
     /// Absolute. It is resolved for each look-up, so it can be a link that is repointed.
     pub path: PathBuf,
     pub options: Options,
-    pub immutable: GlobSet,
-    pub releases: Arc<Releases>,
+    pub releases: Releases,
+    /// Hashes of the path and of the private places, by which directories share what those lead to.
+    pub path_hash: u64,
+    pub private_hash: u64,
+    /// Its files are only ever replaced whole, so their stamps can always be believed.
+    pub is_store: bool,
+    immutable: GlobSet,
+}
+
+impl Root {
+    pub fn is_immutable(&self, name: &Path) -> bool {
+        !self.immutable.is_empty() && self.immutable.is_match(name)
+    }
 }
 
 impl Directory {
     /// Checks the options. The directory itself is not looked at, and need not exist yet.
-    pub fn new(path: impl Into<PathBuf>, mut options: Options) -> io::Result<Self> {
+    pub fn new(path: impl Into<PathBuf>, options: Options) -> io::Result<Self> {
+        Self::with_kind(path.into(), options, false)
+    }
+
+    /// As [`new`](Self::new), for a directory whose files are only ever replaced whole.
+    #[cfg(feature = "store")]
+    pub(in crate::handlers) fn of_store(path: PathBuf, options: Options) -> io::Result<Self> {
+        Self::with_kind(path, options, true)
+    }
+
+    fn with_kind(path: PathBuf, mut options: Options, is_store: bool) -> io::Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let invalid = |problem: String| io::Error::new(io::ErrorKind::InvalidInput, problem);
         let mut immutable = GlobSet::builder();
@@ -107,9 +132,24 @@ impl Directory {
         for place in options.allow_links_to.iter_mut().chain(&mut options.private) {
             *place = std::path::absolute(&place)?;
         }
-        let (id, path) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), std::path::absolute(path.into())?);
-        Ok(Self(Arc::new(Root { id, path, options, immutable, releases: Arc::default() })))
+        let path = std::path::absolute(path)?;
+        let hasher = foldhash::quality::FixedState::default();
+        Ok(Self(Arc::new(Root {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            path_hash: hasher.hash_one(&path),
+            private_hash: hasher.hash_one(&options.private),
+            path,
+            options,
+            releases: Releases::default(),
+            is_store,
+            immutable,
+        })))
     }
+}
+
+/// Returns a clean path, which starts with a slash, as a name below the root.
+pub(super) fn relative(path: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(&path[1..]))
 }
 
 /// Whether a name below the root is one that is never served or listed.

@@ -1,6 +1,5 @@
 //! Media types, from a file's extension and never from its content.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::Path;
 
@@ -39,6 +38,64 @@ fn asset_type(extension: &str) -> Option<&'static str> {
     })
 }
 
+/// Where `mime_guess` has no type, one that has been replaced, or one for a format that is long gone.
+fn mended_type(extension: &str) -> Option<&'static str> {
+    Some(match extension {
+        "aab" | "db" | "obj" => OPAQUE,
+        "bat" | "diff" | "go" | "mod" | "org" | "patch" | "pub" | "rb" | "rs" | "rst" | "sum" => "text/plain",
+        "deb" | "udeb" => "application/vnd.debian.binary-package",
+        "jsonl" | "ndjson" => "application/x-ndjson",
+        "m2ts" | "mts" => "video/mp2t",
+        "m4b" => "audio/mp4",
+        "mid" | "midi" => "audio/midi",
+        "mobileconfig" => "application/x-apple-aspen-config",
+        "msix" => "application/msix",
+        "mvt" => "application/vnd.mapbox-vector-tile",
+        "rar" => "application/vnd.rar",
+        "rpm" => "application/x-rpm",
+        "sqlite" | "sqlite3" => "application/vnd.sqlite3",
+        "stl" => "model/stl",
+        "tgz" => "application/gzip",
+        "toml" => "application/toml",
+        "usdz" => "model/vnd.usdz+zip",
+        "vcf" => "text/vcard",
+        "wgsl" => "text/wgsl",
+        "whl" | "nupkg" => "application/zip",
+        "xml" | "xsd" | "xsl" | "xslt" => "application/xml",
+        "yaml" | "yml" => "application/yaml",
+        "zst" => "application/zstd",
+        _ => return None,
+    })
+}
+
+/// Files without an extension whose readers insist on a type.
+fn named_type(path: &Path) -> Option<&'static str> {
+    Some(match path.file_name()?.to_str()? {
+        "apple-app-site-association" => "application/json",
+        "openid-configuration" | "oauth-authorization-server" | "webauthn" | "client" | "server"
+            if path.starts_with(".well-known") =>
+        {
+            "application/json"
+        }
+        _ => return None,
+    })
+}
+
+/// How much of a text decides whether it is called UTF-8.
+pub(super) const CHARSET_SAMPLE_BYTES: u64 = 4 << 10;
+
+/// Whether a file of `size` bytes that begins with `start` is UTF-8, as far as the sample goes.
+pub(super) fn begins_as_utf8(start: &[u8], size: u64) -> bool {
+    let sample = &start[..start.len().min(CHARSET_SAMPLE_BYTES as usize)];
+    // The sample may end within a character.
+    str::from_utf8(sample).err().is_none_or(|error| error.error_len().is_none() && size > sample.len() as u64)
+}
+
+/// Whether the name is that of an image that is stored in gzip, and that browsers show only if told so.
+pub(super) fn is_svgz(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svgz"))
+}
+
 fn extension(path: &Path) -> String {
     path.extension().and_then(|extension| extension.to_str()).unwrap_or_default().to_ascii_lowercase()
 }
@@ -48,12 +105,16 @@ pub(super) fn is_asset(path: &Path) -> bool {
     asset_type(&extension(path)).is_some()
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct MediaType<'a>(&'a str);
 
 impl<'a> MediaType<'a> {
     pub fn of(path: &Path, overrides: &'a HashMap<String, String>) -> Self {
         let extension = extension(path);
-        let known = overrides.get(&extension).map(String::as_str).or_else(|| asset_type(&extension));
+        let known = overrides.get(&extension).map(String::as_str).or_else(|| match extension.as_str() {
+            "" => named_type(path),
+            known => asset_type(known).or_else(|| mended_type(known)),
+        });
         Self(known.or_else(|| mime_guess::from_ext(&extension).first_raw()).unwrap_or(OPAQUE))
     }
 
@@ -68,12 +129,13 @@ impl<'a> MediaType<'a> {
         }
     }
 
-    pub fn header_value(&self) -> Cow<'a, str> {
-        if self.0.starts_with("text/") && !self.0.contains(';') {
-            format!("{}; charset=utf-8", self.0).into()
-        } else {
-            self.0.into()
-        }
+    pub fn as_str(&self) -> &'a str {
+        self.0
+    }
+
+    /// Whether it is a text that has no parameters yet.
+    pub fn takes_charset(&self) -> bool {
+        self.0.starts_with("text/") && !self.0.contains(';')
     }
 
     fn essence(&self) -> &str {
@@ -85,8 +147,8 @@ impl<'a> MediaType<'a> {
     }
 
     pub fn gains_by_compression(&self) -> bool {
-        const ENDINGS: [&str; 10] =
-            ["json", "xml", "javascript", "wasm", "ttf", "otf", "icon", "bmp", "mpegurl", "yaml"];
+        const ENDINGS: [&str; 11] =
+            ["json", "xml", "javascript", "wasm", "ttf", "otf", "icon", "bmp", "mpegurl", "yaml", "toml"];
         self.0.starts_with("text/") || ENDINGS.iter().any(|ending| self.essence().ends_with(ending))
     }
 

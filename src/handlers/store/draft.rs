@@ -6,7 +6,9 @@
 #![expect(clippy::disallowed_methods, reason = "runs off the loop")]
 
 use std::io::{self, IoSlice};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use nix::errno::Errno;
@@ -14,11 +16,14 @@ use nix::fcntl::{AT_FDCWD, OFlag, PosixFadviseAdvice, posix_fadvise};
 use nix::sys::stat::Mode;
 
 use super::checksum::Checksum;
-use super::volume::Name;
-use super::{Refusal, Shared, Store, Volume};
-use crate::handlers::files::Tagger;
+use super::ledger::Size;
+use super::name::Name;
+use super::refusal::Refusal;
+use super::store::{Shared, Store};
+use super::volume::Volume;
+use crate::fs::File;
+use crate::handlers::files::{MAX_HASHED_BYTES, Tagger};
 use crate::http::{Headers, Request, StatusCode};
-use crate::sys::Fd;
 
 /// A large file is synced as it grows, so that the last sync cannot outlast the client's patience.
 const SYNC_EVERY_BYTES: u64 = 256 << 20;
@@ -37,7 +42,7 @@ pub(super) struct Draft {
     reserved: u64,
     /// The size of the file that it will replace.
     replaces: u64,
-    file: Option<(Fd, PathBuf)>,
+    file: Option<(File, PathBuf)>,
 }
 
 pub(super) struct Stored {
@@ -69,19 +74,17 @@ impl Draft {
                 "a store keeps no Content-Encoding",
             ));
         }
-        let (checksum, (tagger, announced, written, reserved, replaces, file)) =
-            (Checksum::new(request)?, Default::default());
         Ok(Box::new(Self {
             store,
             name,
             conditions,
-            checksum,
-            tagger,
-            announced,
-            written,
-            reserved,
-            replaces,
-            file,
+            checksum: Checksum::new(request)?,
+            tagger: Tagger::default(),
+            announced: 0,
+            written: 0,
+            reserved: 0,
+            replaces: 0,
+            file: None,
         }))
     }
 
@@ -112,10 +115,12 @@ impl Draft {
         }
         let (file, _) = match &mut self.file {
             Some(file) => file,
-            none => none.insert(create(volume)?),
+            none => none.insert(volume.retry_when_full(options, size, || Ok(create(volume)?))?),
         };
         let before = self.written;
-        write_all(file, chunks)?;
+        let mut slices = Vec::from_iter(chunks.iter().map(|chunk| IoSlice::new(chunk)));
+        let mut rest = &mut slices[..];
+        volume.retry_when_full(options, size - before, || Ok(write_all(file, &mut rest)?))?;
         for chunk in chunks {
             self.checksum.update(chunk);
             self.tagger.update(chunk, size);
@@ -136,6 +141,11 @@ impl Draft {
         let Shared { volume, options, .. } = &*self.store.0;
         self.checksum.verify(trailers)?;
         let (file, path) = self.file.as_ref().expect("the first write has made it");
+        let copy = std::fs::File::from(file.as_fd().try_clone_to_owned()?);
+        // A large file's tag comes from its stamp, for which the filesystem's own clock can be too coarse.
+        if self.written > MAX_HASHED_BYTES {
+            copy.set_modified(SystemTime::now())?;
+        }
         if options.sync {
             nix::unistd::fsync(file)?;
         }
@@ -143,7 +153,7 @@ impl Draft {
             &self.name,
             &self.conditions,
             options,
-            (self.written, &mut self.reserved),
+            (Size::of(&copy.metadata()?), &mut self.reserved),
             |directory, leaf| nix::fcntl::renameat(AT_FDCWD, path, directory, leaf),
         )?;
         Ok(Stored { tag: self.tagger.finish(file)?, is_new })
@@ -155,7 +165,7 @@ impl Draft {
     }
 }
 
-fn create(volume: &Volume) -> io::Result<(Fd, PathBuf)> {
+fn create(volume: &Volume) -> io::Result<(File, PathBuf)> {
     let path = volume.drafts().join(format!("{:032x}", fastrand::u128(..)));
     let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
     let open = || nix::fcntl::open(&path, flags, Mode::from_bits_truncate(0o666));
@@ -164,16 +174,15 @@ fn create(volume: &Volume) -> io::Result<(Fd, PathBuf)> {
         Err(Errno::ENOENT) => volume.make_drafts().and_then(|()| Ok(open()?))?,
         file => file?,
     };
-    Ok((Fd::file(file), path))
+    Ok((File::adopt(file, &path), path))
 }
 
 /// In one call if it can, since the filesystem's cost is mostly for each write, not for each byte.
-fn write_all(file: &Fd, chunks: &[Bytes]) -> nix::Result<()> {
-    let mut rest = &mut Vec::from_iter(chunks.iter().map(|chunk| IoSlice::new(chunk)))[..];
+fn write_all(file: &File, rest: &mut &mut [IoSlice<'_>]) -> nix::Result<()> {
     while !rest.is_empty() {
         match nix::sys::uio::writev(file, rest) {
             Err(Errno::EINTR) => {}
-            count => IoSlice::advance_slices(&mut rest, count?),
+            count => IoSlice::advance_slices(rest, count?),
         }
     }
     Ok(())

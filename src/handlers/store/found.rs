@@ -14,10 +14,11 @@ use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, fsync, unlinkat};
 
-use super::Refusal;
+use super::ledger::Size;
+use super::refusal::Refusal;
 use crate::handlers::files::Tagger;
+use crate::handlers::files::condition::{self, Validators};
 use crate::http::{Headers, StatusCode};
-use crate::proto::condition::{self, Validators};
 
 /// How far a name leads.
 pub(super) struct Found<'a> {
@@ -94,18 +95,22 @@ impl<'a> Found<'a> {
         self.entry.as_ref().is_some_and(|(_, entry)| entry.is_dir())
     }
 
-    pub fn size(&self) -> u64 {
-        self.entry.as_ref().filter(|(_, entry)| entry.is_file()).map_or(0, |(_, entry)| entry.len())
+    /// Returns the size, if it is a file.
+    pub fn size(&self) -> Option<Size> {
+        self.entry.as_ref().filter(|(_, entry)| entry.is_file()).map(|(_, entry)| Size::of(entry))
     }
 
     pub fn meets(&self, conditions: &Headers) -> Result<(), Refusal> {
         let needs_tag = conditions.iter().any(|(_, value)| value.ends_with(b"\"")) && !self.is_directory();
         let tag = match self.entry {
-            Some(_) if needs_tag => Tagger::of_file(self.open(OFlag::O_NONBLOCK)?)?,
+            Some(_) if needs_tag => Tagger::of_file(&self.open(OFlag::O_NONBLOCK)?)?,
             _ => Box::default(),
         };
-        let current =
-            self.entry.as_ref().map(|(_, entry)| Validators { tag: &tag, modified: Some(modified(entry)) });
+        let current = self.entry.as_ref().map(|(_, entry)| Validators {
+            tag: &tag,
+            modified: modified(entry),
+            is_dated: true,
+        });
         match condition::allows_change(conditions.iter(), current.as_ref()) {
             true => Ok(()),
             false => Err(Refusal::Client(

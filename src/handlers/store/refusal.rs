@@ -4,9 +4,8 @@ use std::io;
 
 use nix::errno::Errno;
 
-use crate::error::{Notice, is_shortage};
 use crate::http::{Response, StatusCode};
-use crate::reactor::Loop;
+use crate::{Loop, Notice, error_context, is_shortage};
 
 pub(super) enum Refusal {
     /// The client is told why.
@@ -25,6 +24,7 @@ impl Refusal {
 
     pub fn send(self, lp: &mut Loop, response: Response) {
         static FULL: Notice = Notice::new();
+        static TOO_LARGE: Notice = Notice::new();
         match self {
             Self::Client(status, cause) => {
                 if status == StatusCode::INSUFFICIENT_STORAGE && FULL.is_due() {
@@ -32,18 +32,21 @@ impl Refusal {
                 }
                 response.send_error(lp, status, cause)
             }
-            Self::Disk(error)
-                if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) =>
-            {
+            Self::Disk(error) if is_full(&error) => {
                 if FULL.is_due() {
                     tracing::error!("{error}; uploads get 507 until there is room");
                 }
                 response.send_error(lp, StatusCode::INSUFFICIENT_STORAGE, "the disk is full");
             }
             Self::Disk(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                if TOO_LARGE.is_due() {
+                    tracing::warn!(
+                        "{error}; the filesystem or RLIMIT_FSIZE limits the size, so such uploads get 413"
+                    );
+                }
                 Self::FILE_TOO_LARGE.send(lp, response)
             }
-            Self::Disk(error) if is_shortage(&error) => crate::handlers::fail(lp, response, &error),
+            Self::Disk(error) if is_shortage(&error) => crate::handlers::failure::fail(lp, response, &error),
             Self::Disk(error) => {
                 tracing::error!("{error}");
                 response.send_status(lp, StatusCode::INTERNAL_SERVER_ERROR);
@@ -51,15 +54,21 @@ impl Refusal {
         }
     }
 
+    pub fn is_full_disk(&self) -> bool {
+        matches!(self, Self::Disk(error) if is_full(error))
+    }
+
     /// Names the file, for the log.
     pub fn about(self, path: &std::path::Path) -> Self {
         match self {
-            Self::Disk(error) => {
-                Self::Disk(crate::error::context(error, format_args!("cannot change {path:?}")))
-            }
+            Self::Disk(error) => Self::Disk(error_context(error, format_args!("cannot change {path:?}"))),
             client => client,
         }
     }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 impl From<io::Error> for Refusal {

@@ -7,11 +7,11 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::Refusal;
 use super::draft::{Draft, Stored};
+use super::refusal::Refusal;
 use crate::http::{Headers, Request, Response, StatusCode};
-use crate::reactor::{Lane, Loop};
 use crate::stream::{Pulled, Reader};
+use crate::{Lane, Loop};
 
 /// A body up to this is read first, and then takes one job for everything.
 const SMALL_BYTES: u64 = 64 << 10;

@@ -5,31 +5,32 @@
 
 #![expect(clippy::disallowed_methods, reason = "runs off the loop")]
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::SystemTime;
 
 use nix::errno::Errno;
 use nix::sys::stat::Mode;
 use nix::unistd::{AccessFlags, UnlinkatFlags, eaccess, unlinkat};
 
+use super::census::Census;
 use super::found::{Found, modified};
-use super::ledger::{Ledger, Uses, max_names};
-use super::{Options, Refusal};
-use crate::error::context;
+use super::ledger::{Ledger, Size, Uses, max_names};
+use super::name::{DRAFTS, Name, is_action_result};
+use super::options::Options;
+use super::refusal::Refusal;
+use crate::error_context;
+use crate::handlers::files::{self, Directory};
 use crate::http::{CleanPath, Headers, StatusCode};
-use crate::sys::Fd;
 
-/// The one name at the top that is not the clients'.
-const DRAFTS: &str = ".ringloop-drafts";
-const MAX_PATH_BYTES: usize = 1024;
-const MAX_NAME_BYTES: usize = 255;
-const MAX_DEPTH: usize = 64;
+/// A store of up to so many names is counted on the spot, in milliseconds, and a larger one in the background.
+const COUNTED_AT_ONCE: u64 = 5000;
 
 /// The directory of a [`Store`](super::Store). Make one for each directory, and clone it for each loop.
 #[derive(Clone)]
@@ -40,44 +41,9 @@ struct Shared {
     ledger: Mutex<Ledger>,
     uses: OnceLock<Uses>,
     /// Locked, to tell another process that the drafts are in use.
-    claim: OnceLock<Fd>,
-}
-
-pub(super) fn is_reserved(path: CleanPath<'_>) -> bool {
-    path.as_bytes()
-        .split(|&byte| byte == b'/')
-        .nth(1)
-        .is_some_and(|top| top.eq_ignore_ascii_case(DRAFTS.as_bytes()))
-}
-
-/// A place in a volume.
-pub(super) struct Name {
-    /// Relative, and empty for the top.
-    pub path: PathBuf,
-    pub is_directory: bool,
-}
-
-impl Name {
-    pub fn new(path: CleanPath<'_>) -> Result<Self, Refusal> {
-        let bytes = path.as_bytes().strip_prefix(b"/").unwrap_or_default();
-        let names = || bytes.split(|&byte| byte == b'/');
-        if is_reserved(path) {
-            return Err(Refusal::Client(StatusCode::FORBIDDEN, "that name is reserved"));
-        } else if bytes.len() > MAX_PATH_BYTES
-            || names().count() > MAX_DEPTH
-            || names().any(|name| name.len() > MAX_NAME_BYTES)
-        {
-            return Err(Refusal::Client(
-                StatusCode::URI_TOO_LONG,
-                "a path has up to 1024 bytes and 64 names, each of up to 255",
-            ));
-        }
-        let trimmed = bytes.trim_suffix(b"/");
-        Ok(Self {
-            path: OsStr::from_bytes(trimmed).into(),
-            is_directory: bytes.is_empty() || trimmed != bytes,
-        })
-    }
+    claim: OnceLock<crate::fs::File>,
+    /// How it is served, by `Cache-Control`. Stores that share one share what is cached of it.
+    directories: Mutex<HashMap<String, Directory>>,
 }
 
 pub(super) struct Description {
@@ -90,10 +56,34 @@ impl Volume {
     /// Checks that `path` is a directory that can be written to, and changes nothing. This blocks.
     pub fn new(path: impl AsRef<Path>) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
-        eaccess(&path.join("."), AccessFlags::R_OK | AccessFlags::W_OK | AccessFlags::X_OK)
-            .map_err(|errno| context(errno.into(), format_args!("cannot store in {}", path.display())))?;
-        let (ledger, uses, claim) = Default::default();
-        Ok(Self(Arc::new(Shared { path, ledger, uses, claim })))
+        eaccess(&path.join("."), AccessFlags::R_OK | AccessFlags::W_OK | AccessFlags::X_OK).map_err(
+            |errno| error_context(errno.into(), format_args!("cannot store in {}", path.display())),
+        )?;
+        Ok(Self(Arc::new(Shared {
+            path,
+            ledger: Mutex::default(),
+            uses: OnceLock::new(),
+            claim: OnceLock::new(),
+            directories: Mutex::default(),
+        })))
+    }
+
+    pub(super) fn directory(&self, cache_control: &str) -> io::Result<Directory> {
+        let mut directories = self.0.directories.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(directory) = directories.get(cache_control) {
+            return Ok(directory.clone());
+        }
+        // Without compression a file has one tag, and no upload can stand in for another as its sibling.
+        let serving = files::Options {
+            compress: false,
+            dot_names: true,
+            code_as_text: true,
+            cache_control: cache_control.into(),
+            ..Default::default()
+        };
+        let directory = Directory::of_store(self.path().into(), serving)?;
+        directories.insert(cache_control.into(), directory.clone());
+        Ok(directory)
     }
 
     pub(super) fn prepare(&self, options: &Options) -> io::Result<()> {
@@ -104,10 +94,11 @@ impl Volume {
             }
             self.count_if_needed(&mut self.ledger(), options)
         };
-        prepare().map_err(|error| context(error, format_args!("cannot store in {}", self.path().display())))
+        prepare()
+            .map_err(|error| error_context(error, format_args!("cannot store in {}", self.path().display())))
     }
 
-    fn claim_drafts(&self) -> io::Result<Fd> {
+    fn claim_drafts(&self) -> io::Result<crate::fs::File> {
         self.make_drafts()?;
         let drafts = File::open(self.drafts())?;
         // Otherwise they belong to a server that is still finishing its uploads.
@@ -115,7 +106,7 @@ impl Volume {
             std::fs::read_dir(self.drafts())?.try_for_each(|draft| std::fs::remove_file(draft?.path()))?;
         }
         let _unsupported = drafts.lock_shared();
-        Ok(Fd::file(drafts))
+        Ok(crate::fs::File::adopt(drafts, self.drafts()))
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -133,22 +124,54 @@ impl Volume {
         }
     }
 
-    /// Does not block.
+    /// Notes a read, without blocking. Bazel reads an action's result far more often than its blobs, so
+    /// that is left to age with them.
     pub(super) fn note_use(&self, path: CleanPath<'_>) {
-        self.0.uses.get().zip(path.as_bytes().get(1..)).inspect(|(uses, name)| uses.note(name));
+        if let Some(uses) = self.0.uses.get()
+            && let Some(name) = path.as_bytes().get(1..)
+            && !is_action_result(OsStr::from_bytes(name).as_ref())
+        {
+            uses.note(name);
+        }
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.0.ledger.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+        self.0.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn count_if_needed(&self, ledger: &mut Ledger, options: &Options) -> io::Result<()> {
-        if options.max_size.is_none() || ledger.is_ready(options.evict) {
-            return Ok(());
-        } else if options.evict {
+        if options.evict {
             self.0.uses.get_or_init(Uses::new);
         }
-        ledger.count(self.path(), DRAFTS.as_ref(), options.evict)
+        let is_needed = options.max_size.is_some() || options.evict;
+        if is_needed && ledger.needs_count(options.evict) { self.count(ledger, options) } else { Ok(()) }
+    }
+
+    /// Counts the files. While a large store is counted, changes go on by what was known before.
+    fn count(&self, ledger: &mut Ledger, options: &Options) -> io::Result<()> {
+        let mut census = Census::new(self.path(), options.evict || ledger.has_order());
+        if ledger.names() < COUNTED_AT_ONCE && census.advance(COUNTED_AT_ONCE)? {
+            ledger.end_count(Some(census.finish()));
+            return Ok(());
+        }
+        let volume = Arc::downgrade(&self.0);
+        let count_rest = move || {
+            let counted = loop {
+                match census.advance(COUNTED_AT_ONCE) {
+                    Ok(false) if volume.strong_count() > 0 => {}
+                    outcome => break outcome.map(|_| census.finish()),
+                }
+            };
+            let Some(volume) = volume.upgrade().map(Self) else { return };
+            let counted =
+                counted.inspect_err(|error| tracing::warn!("cannot count {:?}: {error}", volume.path()));
+            // Freeing the old tally takes a while, so it comes after the lock.
+            let outdated = volume.ledger().end_count(counted.ok());
+            drop(outdated);
+        };
+        std::thread::Builder::new().name("census".into()).spawn(count_rest)?;
+        ledger.begin_count();
+        Ok(())
     }
 
     /// Whether `fits` holds, if need be after a new count.
@@ -160,7 +183,7 @@ impl Volume {
     ) -> io::Result<bool> {
         self.count_if_needed(ledger, options)?;
         if !fits(ledger) && ledger.is_stale() {
-            ledger.count(self.path(), DRAFTS.as_ref(), options.evict)?;
+            self.count(ledger, options)?;
         }
         Ok(fits(ledger))
     }
@@ -168,13 +191,16 @@ impl Volume {
     /// Whether a file could be put there now. Gives the size of the one that it would replace.
     pub(super) fn check(&self, name: &Name, conditions: &Headers) -> Result<u64, Refusal> {
         let found = Found::new(self.path(), &name.path)?;
-        found.takes_file(conditions).map(|()| found.size())
+        found.takes_file(conditions)?;
+        Ok(found.size().map_or(0, |size| size.bytes))
     }
 
     /// Nothing is evicted for an upload until it is whole, so with eviction only the drafts must fit.
     pub(super) fn reserve(&self, bytes: u64, replaces: u64, options: &Options) -> Result<(), Refusal> {
-        let (mut ledger, limit) = (self.ledger(), options.max_size.unwrap_or(u64::MAX));
-        let staying = |ledger: &Ledger| if options.evict { 0 } else { ledger.used.saturating_sub(replaces) };
+        let mut ledger = self.ledger();
+        let limit = options.max_size.unwrap_or(u64::MAX);
+        let staying =
+            |ledger: &Ledger| if options.evict { 0 } else { ledger.used(false).saturating_sub(replaces) };
         if !self
             .has_room(&mut ledger, options, |ledger| staying(ledger) + ledger.reserved + bytes <= limit)?
         {
@@ -190,70 +216,100 @@ impl Volume {
         }
     }
 
-    /// Has `rename` put a file of `size` bytes in place, and says whether the name is new.
+    /// Has `rename` put a file of `size` in place, and says whether the name is new.
     pub(super) fn replace(
         &self,
         name: &Name,
         conditions: &Headers,
         options: &Options,
-        (size, reserved): (u64, &mut u64),
-        rename: impl FnOnce(&OwnedFd, &OsStr) -> nix::Result<()>,
+        (size, reserved): (Size, &mut u64),
+        rename: impl Fn(&OwnedFd, &OsStr) -> nix::Result<()>,
     ) -> Result<bool, Refusal> {
-        let mut ledger = self.ledger();
-        ledger.reserved -= std::mem::take(reserved);
-        let mut found = Found::new(self.path(), &name.path)?;
-        found.takes_file(conditions)?;
-        let old = found.entry.as_ref().map(|_| found.size());
-        self.make_way(&mut ledger, options, &mut found, old, size)?;
-        rename(found.parent(), found.leaf)?;
-        ledger.note(&name.path, old, Some(size));
-        self.evict(&mut ledger, options, &name.path);
-        drop(ledger);
+        let found = self.retry_when_full(options, 0, || {
+            let mut ledger = self.ledger();
+            ledger.reserved -= std::mem::take(reserved);
+            let mut found = Found::new(self.path(), &name.path)?;
+            found.takes_file(conditions)?;
+            let old = found.size();
+            self.make_way(&mut ledger, options, &mut found, old, size)?;
+            rename(found.parent(), found.leaf)?;
+            ledger.note_file(&name.path, old, Some(size));
+            self.evict_to_limit(&mut ledger, options, &name.path);
+            Ok(found)
+        })?;
         found.sync_if(options.sync).map(|()| found.entry.is_none())
     }
 
-    /// Makes the missing directories, if there is room for them and for `size` bytes in place of `old`.
+    /// Makes the missing directories, if there is room for them and for `size` in place of `old`.
     fn make_way(
         &self,
         ledger: &mut Ledger,
         options: &Options,
         found: &mut Found<'_>,
-        old: Option<u64>,
-        size: u64,
+        old: Option<Size>,
+        size: Size,
     ) -> Result<(), Refusal> {
-        let (limit, directories) = (options.max_size.unwrap_or(u64::MAX), found.missing.len() as u64);
-        let has_names =
-            |ledger: &Ledger| ledger.names + directories + u64::from(old.is_none()) <= max_names(limit);
+        let limit = options.max_size.unwrap_or(u64::MAX);
+        let directories = found.missing.len() as u64;
+        let charge = |size: Size| size.charge(options.evict);
         let fits = |ledger: &Ledger| {
-            ledger.used.saturating_sub(old.unwrap_or(0)) + size <= limit && has_names(ledger)
+            ledger.used(options.evict).saturating_sub(old.map_or(0, charge)) + charge(size) <= limit
+                && ledger.names() + directories + u64::from(old.is_none()) <= max_names(limit)
         };
-        let can_evict = |ledger: &Ledger| options.evict && ledger.has_candidates();
-        if !self.has_room(ledger, options, fits)? && !can_evict(ledger) {
+        if !self.has_room(ledger, options, fits)? && !options.evict {
             return Err(Refusal::FULL);
         }
-        ledger.names += directories;
-        Ok(found.make_parents()?)
+        found.make_parents()?;
+        ledger.note_directories(directories as i64);
+        Ok(())
     }
 
-    /// Stops at the first failure. That file goes to the back, so that the next upload does not meet it.
-    fn evict(&self, ledger: &mut Ledger, options: &Options, newcomer: &Path) {
-        let Some((limit, uses)) = options.max_size.zip(self.0.uses.get()).filter(|_| options.evict) else {
-            return;
-        };
-        while (ledger.used > limit || ledger.names > max_names(limit))
-            && let Some((name, size)) =
-                ledger.least_recently_used(uses).filter(|(name, _)| **name != *newcomer)
-        {
-            match Found::new(self.path(), &name).and_then(|found| found.remove_with_parents(&name)) {
-                Ok(directories) => ledger.names = ledger.names.saturating_sub(directories),
-                Err(Refusal::Disk(error)) if error.kind() != io::ErrorKind::PermissionDenied => {
-                    ledger.note(&name, Some(size), Some(size));
-                    return tracing::warn!("cannot evict {:?}: {error}", self.path().join(name));
-                }
-                Err(_) => {}
+    /// Repeats `change` while it finds the disk full and eviction can help. `bytes` are yet to be written.
+    pub(super) fn retry_when_full<T>(
+        &self,
+        options: &Options,
+        bytes: u64,
+        mut change: impl FnMut() -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        loop {
+            match change() {
+                Err(refusal) if refusal.is_full_disk() && options.evict && self.evict_for_disk(bytes) => {}
+                outcome => return outcome,
             }
-            ledger.note(&name, Some(size), None);
         }
+    }
+
+    /// Evicts one file, unless `bytes` would not fit even in place of them all.
+    fn evict_for_disk(&self, bytes: u64) -> bool {
+        let free = nix::sys::statvfs::statvfs(self.path())
+            .map_or(0, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
+        let mut ledger = self.ledger();
+        bytes <= free.saturating_add(ledger.used(true)) && self.evict_one(&mut ledger, Path::new(""))
+    }
+
+    fn evict_to_limit(&self, ledger: &mut Ledger, options: &Options, newcomer: &Path) {
+        let Some(limit) = options.max_size.filter(|_| options.evict) else { return };
+        while (ledger.used(true) > limit || ledger.names() > max_names(limit))
+            && self.evict_one(ledger, newcomer)
+        {}
+    }
+
+    /// Removes the least recently used file, unless that is `newcomer`. One that cannot be removed goes to the
+    /// back, so that the next upload does not meet it.
+    fn evict_one(&self, ledger: &mut Ledger, newcomer: &Path) -> bool {
+        let oldest = self.0.uses.get().and_then(|uses| ledger.least_recently_used(uses));
+        let Some((name, size)) = oldest.filter(|(name, _)| **name != *newcomer) else { return false };
+        match Found::new(self.path(), &name).and_then(|found| found.remove_with_parents(&name)) {
+            Ok(directories) => ledger.note_directories(-(directories as i64)),
+            Err(Refusal::Disk(error)) if error.kind() != io::ErrorKind::PermissionDenied => {
+                ledger.note_file(&name, Some(size), Some(size));
+                tracing::warn!("cannot evict {:?}: {error}", self.path().join(name));
+                return false;
+            }
+            Err(_) => {}
+        }
+        ledger.note_file(&name, Some(size), None);
+        true
     }
 
     /// A directory goes only if it is empty.
@@ -268,7 +324,10 @@ impl Volume {
             let kind =
                 if found.is_directory() { UnlinkatFlags::RemoveDir } else { UnlinkatFlags::NoRemoveDir };
             unlinkat(found.parent(), found.leaf, kind)?;
-            ledger.note(&name.path, Some(found.size()), None);
+            match found.size() {
+                Some(size) => ledger.note_file(&name.path, Some(size), None),
+                None => ledger.note_directories(-1),
+            }
             drop(ledger);
             found.sync_if(sync)
         };
@@ -283,12 +342,12 @@ impl Volume {
                 return Err(Refusal::Client(StatusCode::METHOD_NOT_ALLOWED, "that name exists already"));
             }
             found.missing.push(found.leaf);
-            self.make_way(&mut ledger, options, &mut found, Some(0), 0)?;
-            self.evict(&mut ledger, options, &name.path);
+            self.make_way(&mut ledger, options, &mut found, Some(Size::default()), Size::default())?;
+            self.evict_to_limit(&mut ledger, options, &name.path);
             drop(ledger);
             found.sync_if(options.sync)
         };
-        make().map_err(|refusal| refusal.about(&self.path().join(&name.path)))
+        self.retry_when_full(options, 0, make).map_err(|refusal| refusal.about(&self.path().join(&name.path)))
     }
 
     pub(super) fn describe(&self, name: &Name) -> Result<Description, Refusal> {

@@ -104,8 +104,10 @@ impl Threads {
         let ended =
             Arc::new((SegQueue::new(), EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?));
         let shared = Arc::clone(&ended);
-        let pool = Pool::new(MAX_THREADS, move |ticket| {
-            shared.0.push(ticket);
+        let pool = Pool::new(MAX_THREADS, move |tickets| {
+            for ticket in tickets {
+                shared.0.push(ticket);
+            }
             let _ = shared.1.write(1);
         })?;
         Ok(Self { pool, ended, tasks: HashMap::default(), stubborn: Vec::new(), pushed: false })

@@ -1,8 +1,8 @@
-//! What the cache holds, within its budget.
+//! What the cache holds, within its size.
 //!
-//! A miss costs about the same whatever the file's size, so an entry is worth its recent uses per byte.
-//! A newcomer gets in only by displacing entries of less than half its worth; one pass over a large tree
-//! therefore flushes nothing that is in use. Equal bytes are held once, whatever their names.
+//! An entry is worth its recent uses, times what a miss would cost, for each byte. A newcomer gets in only
+//! by displacing entries of less than half its worth, and its first uses do not count, so a pass over a
+//! large tree flushes nothing. Equal bytes are held once, whatever their names.
 #![expect(clippy::disallowed_methods, reason = "runs off the loop")]
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -13,62 +13,74 @@ use std::time::Instant;
 use crossbeam_queue::SegQueue;
 use foldhash::HashMap;
 
-use super::Entry;
-use crate::handlers::files::coding::Coding;
-use crate::handlers::files::disk::{Basis, Watches};
-use crate::handlers::files::entry::{Digest, Key, Origin};
+use super::sketch::HALF_LIFE_SECONDS;
+use crate::handlers::files::disk::{Basis, Watcher, Watches};
+use crate::handlers::files::entry::{Blob, BlobId, Entry, Found, Key};
 
 /// An entry's cost beyond its path and its bytes: once, in the index of each loop, and for each watch.
 const ENTRY_BYTES: usize = 1200;
 const INDEX_BYTES: usize = 160;
 const WATCH_BYTES: usize = 8;
 
-/// What an entry without a file is taken to weigh, so that a scan for names cannot displace files.
-const MISS_WEIGHT: usize = 1 << 20;
+/// So many uses can be chance, or the noise of the count.
+const IGNORED_USES: u32 = 2;
 
-const HALF_LIFE_SECONDS: u64 = 60;
 const SAMPLES_PER_CLASS: usize = 3;
-const LOOK_EVERY: u8 = 16;
+const LOOK_EVERY: u8 = 64;
 
 /// Is told the hashes of entries that have gone, and says whether it wants to hear of more.
 pub(super) type Subscriber = Box<dyn Fn(&Arc<[u64]>) -> bool + Send>;
 
-/// A file's digest, and what was done to it.
-type BlobId = (Digest, Option<Coding>);
-
-fn blob_id(origin: &Origin) -> Option<BlobId> {
-    Some((origin.digest?, origin.compressed))
+/// What an entry holds, by what it takes to get it again.
+#[derive(Clone, Copy)]
+pub enum Load {
+    /// Word that there is no file.
+    Nothing,
+    /// So many bytes that were read.
+    Read(usize),
+    /// So many bytes that were compressed or listed.
+    Computed(usize),
 }
 
-pub struct Blob {
-    bytes: Box<[u8]>,
-    alive_bytes: Arc<AtomicUsize>,
-}
-
-impl Blob {
-    /// With a reference count of its own, so that a loop's clones of it touch no shared cache line.
-    pub fn share(self: &Arc<Self>) -> bytes::Bytes {
-        struct Owner(Arc<Blob>);
-
-        impl AsRef<[u8]> for Owner {
-            fn as_ref(&self) -> &[u8] {
-                &self.0.bytes
+impl Load {
+    fn of(entry: &Entry) -> Self {
+        match &entry.blob {
+            None => Self::Nothing,
+            Some(blob) if blob.id.compressed.is_some() || matches!(entry.found, Found::Listing) => {
+                Self::Computed(blob.bytes.len())
             }
+            Some(blob) => Self::Read(blob.bytes.len()),
         }
-
-        bytes::Bytes::from_owner(Owner(Arc::clone(self)))
     }
-}
 
-impl Drop for Blob {
-    fn drop(&mut self) {
-        self.alive_bytes.fetch_sub(self.bytes.len(), Relaxed);
+    fn bytes(self) -> usize {
+        match self {
+            Self::Nothing => 0,
+            Self::Read(bytes) | Self::Computed(bytes) => bytes,
+        }
+    }
+
+    /// Returns the memory that it takes for each plain look-up's worth of work that a hit saves.
+    fn weight(self) -> usize {
+        let bytes_per_look_up = match self {
+            // A scan for names is not to displace files.
+            Self::Nothing => return 1 << 20,
+            Self::Read(_) => 64 << 10,
+            Self::Computed(_) => 1 << 10,
+        };
+        ((ENTRY_BYTES + self.bytes()) as f32 / (1.0 + self.bytes() as f32 / bytes_per_look_up as f32))
+            as usize
+    }
+
+    /// Returns the worth below which entries make way for this one.
+    fn rivalry(self, uses: u32) -> f32 {
+        worth(uses.saturating_sub(IGNORED_USES), self.weight()) / 2.0
     }
 }
 
 pub struct Store {
     inner: Mutex<Inner>,
-    budget: usize,
+    capacity: usize,
     used: AtomicUsize,
     /// Blobs that slow clients still hold count here, though they have been evicted.
     alive_bytes: Arc<AtomicUsize>,
@@ -80,15 +92,16 @@ pub struct Store {
 #[derive(Default)]
 struct Inner {
     records: HashMap<u64, Record>,
-    /// Hashes by the logarithm of their weight. A plain sample would miss the few large entries.
+    /// Hashes by the logarithm of their weight. A plain sample would miss the few heavy entries.
     classes: [Vec<u64>; 32],
+    /// Each with the number of entries that have it.
     blobs: HashMap<BlobId, (Arc<Blob>, usize)>,
     subscribers: Vec<Subscriber>,
 }
 
 struct Record {
     entry: Arc<Entry>,
-    watches: Option<Watches>,
+    _watches: Option<Watches>,
     overhead: usize,
     weight: usize,
     position: usize,
@@ -111,9 +124,15 @@ struct Locked<'a> {
 }
 
 impl Store {
-    pub fn new(budget: usize) -> Self {
-        let (inner, used, alive_bytes, newcomers, bar) = Default::default();
-        Self { inner, budget, used, alive_bytes, newcomers, bar }
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            inner: Mutex::default(),
+            capacity,
+            used: AtomicUsize::new(0),
+            alive_bytes: Arc::default(),
+            newcomers: SegQueue::new(),
+            bar: AtomicU32::new(0),
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -132,26 +151,33 @@ impl Store {
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<Entry>> {
-        self.lock()
-            .inner
+        let inner = self.inner.lock().expect("nothing panics under it");
+        inner
             .records
             .get(&key.hash)
+            .filter(|record| record.entry.key == *key)
             .map(|record| Arc::clone(&record.entry))
-            .filter(|entry| entry.key == *key)
     }
 
-    pub fn compressed(&self, digest: Digest, coding: Coding) -> Option<Vec<u8>> {
-        let blob = Arc::clone(&self.lock().inner.blobs.get(&(digest, Some(coding)))?.0);
-        Some(blob.bytes.to_vec())
+    pub fn blob(&self, id: BlobId) -> Option<Arc<Blob>> {
+        Some(Arc::clone(&self.lock().inner.blobs.get(&id)?.0))
     }
 
-    /// Whether so many bytes, so often used, are likely to be taken in.
-    pub fn would_admit(&self, bytes: usize, uses: u32) -> bool {
-        self.can_hold(bytes)
-            && (self.size() + bytes + 2 * ENTRY_BYTES <= self.budget || worth(uses, bytes) / 2.0 > self.bar())
+    pub fn new_blob(&self, id: BlobId, bytes: Vec<u8>) -> Arc<Blob> {
+        Blob::new(id, bytes, &self.alive_bytes)
     }
 
-    /// The worth of what would have to go. Looking costs many cache misses, so one look serves for a while.
+    /// Whether `load` fits without displacing anything.
+    pub fn has_room(&self, load: Load) -> bool {
+        self.can_hold(load) && self.size() + load.bytes() + 2 * ENTRY_BYTES <= self.capacity
+    }
+
+    /// Whether `load`, so often used, is likely to be taken in.
+    pub fn would_admit(&self, load: Load, uses: u32) -> bool {
+        self.has_room(load) || (uses > IGNORED_USES && self.can_hold(load) && load.rivalry(uses) > self.bar())
+    }
+
+    /// Returns the worth of what would have to go. Looking costs many cache misses, so one look serves for a while.
     fn bar(&self) -> f32 {
         if fastrand::u8(..LOOK_EVERY) == 0 || self.bar.load(Relaxed) == 0 {
             let lowest = self.lock().lowest(f32::INFINITY, |record, uses| worth(uses, record.weight));
@@ -160,64 +186,51 @@ impl Store {
         f32::from_bits(self.bar.load(Relaxed))
     }
 
-    fn can_hold(&self, bytes: usize) -> bool {
-        bytes <= self.budget / 8 && self.alive_bytes.load(Relaxed) + bytes <= self.budget + self.budget / 4
+    fn can_hold(&self, load: Load) -> bool {
+        load.bytes() <= self.capacity / 8
+            && self.alive_bytes.load(Relaxed) + load.bytes() <= self.capacity + self.capacity / 4
     }
 
-    /// Stores `entry` in place of any with its key: with `bytes` if there is room, which are then taken.
-    /// If there is no room even without, the entry comes back retired.
-    pub fn insert(
-        &self,
-        mut entry: Entry,
-        bytes: &mut Option<Vec<u8>>,
-        watches: Option<Watches>,
-    ) -> Arc<Entry> {
+    /// Stores `entry` in place of any with its key. If there is no room, it comes back retired.
+    pub fn insert(&self, mut entry: Entry, watches: Option<Watches>) -> Arc<Entry> {
         let mut locked = self.lock();
-        let (page_bytes, watched) =
-            (entry.found.listing().map(|page| page.len()), entry.basis.as_ref().map_or(0, Basis::size));
+        let load = Load::of(&entry);
         let overhead = ENTRY_BYTES
             + 2 * entry.key.path.len()
-            + page_bytes.unwrap_or(0)
-            + WATCH_BYTES * watched
+            + WATCH_BYTES * entry.basis.as_ref().map_or(0, Basis::size)
             + INDEX_BYTES * locked.inner.subscribers.len();
-        let (uses, origin) = (entry.uses.load(Relaxed), entry.found.form().map(|form| &form.origin));
-        // The blob is claimed first, so that it survives the entry that this one replaces.
-        let id = origin.and_then(blob_id);
-        let mut blob = id.and_then(|id| locked.claim(id));
+        // A blob that is there is claimed first, so that it survives the entries that go.
+        let held = entry.blob.as_ref().and_then(|blob| locked.claim(blob.id));
+        let new_bytes = if held.is_some() { 0 } else { load.bytes() };
         locked.remove(entry.key.hash);
-        if let (None, Some(id), Some(size)) = (&blob, id, bytes.as_ref().map(Vec::len))
-            && self.can_hold(size)
-            && locked.make_room(overhead + size, worth(uses, overhead + size))
-        {
-            blob = bytes.take().map(|bytes| locked.add_blob(id, bytes));
+        let is_admitted = new_bytes <= self.capacity / 8
+            && locked.make_room(overhead + new_bytes, load.rivalry(entry.uses.load(Relaxed)));
+        match (held, &entry.blob) {
+            (Some(held), _) if is_admitted => entry.blob = Some(held),
+            (Some(held), _) => locked.release(held.id),
+            (None, Some(blob)) if is_admitted => locked.add_blob(blob),
+            (None, _) => {}
         }
-        let weight = if origin.is_some() || page_bytes.is_some() {
-            overhead + blob.as_ref().map_or(0, |blob| blob.bytes.len())
-        } else {
-            MISS_WEIGHT
-        };
-        let usable = blob.is_some() || origin.is_none_or(|origin| origin.compressed.is_none());
-        let admitted = usable && locked.make_room(overhead, worth(uses, weight));
-        (entry.blob, entry.retired) = (blob, (!admitted).into());
+        *entry.retired.get_mut() = !is_admitted;
         let entry = Arc::new(entry);
-        if admitted {
-            locked.add(Arc::clone(&entry), watches, overhead, weight);
-        } else {
-            locked.release_blob(&entry);
+        if is_admitted {
+            locked.add(Arc::clone(&entry), watches, overhead, load.weight());
         }
         entry
     }
 
     /// Removes a few watched entries that are out of date, or have under half of `uses`.
-    pub fn free_watches(&self, uses: u32, is_current: impl Fn(&Entry) -> bool) {
+    pub fn free_watches(&self, uses: u32, watcher: &Watcher) {
         let rate = |record: &Record, uses| match &record.entry.basis {
             None => f32::INFINITY,
-            Some(_) if is_current(&record.entry) => uses as f32,
+            Some(_) if record.entry.is_current(watcher) => uses as f32,
             Some(_) => 0.0,
         };
         let mut locked = self.lock();
         for _ in 0..4 {
-            locked.lowest(uses as f32 / 2.0, rate).into_iter().for_each(|(idle, _)| locked.remove(idle));
+            if let Some((idle, _)) = locked.lowest(uses as f32 / 2.0, rate) {
+                locked.remove(idle);
+            }
         }
     }
 
@@ -236,16 +249,12 @@ impl Locked<'_> {
         Some(Arc::clone(blob))
     }
 
-    fn add_blob(&mut self, id: BlobId, bytes: Vec<u8>) -> Arc<Blob> {
-        self.store.used.fetch_add(bytes.len(), Relaxed);
-        self.store.alive_bytes.fetch_add(bytes.len(), Relaxed);
-        let blob = Arc::new(Blob { bytes: bytes.into(), alive_bytes: Arc::clone(&self.store.alive_bytes) });
-        self.inner.blobs.insert(id, (Arc::clone(&blob), 1));
-        blob
+    fn add_blob(&mut self, blob: &Arc<Blob>) {
+        self.store.used.fetch_add(blob.bytes.len(), Relaxed);
+        self.inner.blobs.insert(blob.id, (Arc::clone(blob), 1));
     }
 
-    fn release_blob(&mut self, entry: &Entry) {
-        let Some(id) = entry.blob.as_ref().and_then(|_| blob_id(&entry.found.form()?.origin)) else { return };
+    fn release(&mut self, id: BlobId) {
         let (blob, entries) = self.inner.blobs.get_mut(&id).expect("an entry's blob is listed");
         *entries -= 1;
         if *entries == 0 {
@@ -254,28 +263,30 @@ impl Locked<'_> {
         }
     }
 
-    fn make_room(&mut self, bytes: usize, worth: f32) -> bool {
-        while self.store.size() + bytes > self.store.budget {
-            let Some(victim) = self.victim(worth) else { return false };
-            self.evict(victim);
+    /// Evicts entries that are worth less than `rivalry`, until `bytes` fit.
+    fn make_room(&mut self, bytes: usize, rivalry: f32) -> bool {
+        while self.store.size() + bytes > self.store.capacity {
+            let Some((victim, _)) = self.lowest(rivalry, |record, uses| worth(uses, record.weight)) else {
+                // The bar was too low.
+                self.store.bar.store(0, Relaxed);
+                return false;
+            };
+            self.remove(victim);
         }
         true
     }
 
-    /// A large file gives up only its bytes, so that it need not be found, watched and hashed again.
-    fn evict(&mut self, hash: u64) {
-        self.remove(hash);
-        let Some(Record { entry, watches, overhead, weight, .. }) = self.removed.last_mut() else { return };
-        if let Some(lean) = entry.without_bytes().filter(|_| *weight > 4 * *overhead) {
-            let (watches, overhead) = (watches.take(), *overhead);
-            self.add(Arc::new(lean), watches, overhead, overhead);
-        }
-    }
-
     fn add(&mut self, entry: Arc<Entry>, watches: Option<Watches>, overhead: usize, weight: usize) {
-        let (hash, members) = (entry.key.hash, &mut self.inner.classes[class(weight)]);
-        let record =
-            Record { entry, watches, overhead, weight, position: members.len(), aged: Instant::now() };
+        let hash = entry.key.hash;
+        let members = &mut self.inner.classes[class(weight)];
+        let record = Record {
+            entry,
+            _watches: watches,
+            overhead,
+            weight,
+            position: members.len(),
+            aged: Instant::now(),
+        };
         members.push(hash);
         self.inner.records.insert(hash, record);
         self.store.used.fetch_add(overhead, Relaxed);
@@ -283,7 +294,8 @@ impl Locked<'_> {
 
     /// Rates a few records of each class, with its uses aged, and returns the lowest if that is below `limit`.
     fn lowest(&mut self, limit: f32, rate: impl Fn(&Record, u32) -> f32) -> Option<(u64, f32)> {
-        let (Inner { records, classes, .. }, now) = (&mut *self.inner, Instant::now());
+        let Inner { records, classes, .. } = &mut *self.inner;
+        let now = Instant::now();
         let sample = classes
             .iter()
             .flat_map(|members| [members; SAMPLES_PER_CLASS])
@@ -293,17 +305,13 @@ impl Locked<'_> {
                 let halvings = (now - record.aged).as_secs() / HALF_LIFE_SECONDS;
                 let mut uses = record.entry.uses.load(Relaxed);
                 if halvings > 0 {
-                    (uses, record.aged) = (uses >> halvings.min(31), now);
+                    uses >>= halvings.min(31);
+                    record.aged = now;
                     record.entry.uses.store(uses, Relaxed);
                 }
                 Some((*hash, rate(record, uses)))
             });
         sample.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, lowest)| *lowest < limit)
-    }
-
-    /// An entry of less than half the worth of `rival`.
-    fn victim(&mut self, rival: f32) -> Option<u64> {
-        self.lowest(rival / 2.0, |record, uses| worth(uses, record.weight)).map(|(hash, _)| hash)
     }
 
     fn remove(&mut self, hash: u64) {
@@ -316,7 +324,9 @@ impl Locked<'_> {
         }
         record.entry.retired.store(true, SeqCst);
         self.store.used.fetch_sub(record.overhead, Relaxed);
-        self.release_blob(&record.entry);
+        if let Some(blob) = &record.entry.blob {
+            self.release(blob.id);
+        }
         self.removed.push(record);
     }
 }

@@ -1,57 +1,80 @@
 //! Which mount a path is on, told from its text, since asking a hung mount is what must be avoided.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
 use std::hash::BuildHasher;
 use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
-use nix::poll::{PollFd, PollFlags, PollTimeout};
 
-const MOUNTINFO: &str = "/proc/self/mountinfo";
+pub const MOUNTINFO: &str = "/proc/self/mountinfo";
 
-/// Filesystems that only this kernel changes, so that inotify hears of every change.
-const LOCAL: [&str; 16] = [
-    "bcachefs", "btrfs", "erofs", "exfat", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "rootfs",
-    "squashfs", "tmpfs", "vfat", "xfs", "zfs",
-];
+/// Where a filesystem keeps its files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Storage {
+    /// On a block device that only this kernel changes, so that inotify hears of every change.
+    Device,
+    /// In memory, of which inotify hears too.
+    Memory,
+    /// Behind a server or a program, or in a place that is not known.
+    #[default]
+    Elsewhere,
+}
+
+impl Storage {
+    fn of(filesystem: &[u8]) -> Self {
+        match filesystem {
+            b"bcachefs" | b"btrfs" | b"erofs" | b"exfat" | b"ext2" | b"ext3" | b"ext4" | b"f2fs"
+            | b"overlay" | b"squashfs" | b"vfat" | b"xfs" | b"zfs" => Self::Device,
+            b"devtmpfs" | b"ramfs" | b"rootfs" | b"tmpfs" => Self::Memory,
+            _ => Self::Elsewhere,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct MountId(u64);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mount {
     pub id: MountId,
-    pub is_local: bool,
+    pub storage: Storage,
 }
 
-#[derive(Default)]
-pub struct Mounts(HashMap<OsString, Mount>);
+impl Mount {
+    pub fn is_local(self) -> bool {
+        self.storage != Storage::Elsewhere
+    }
+}
+
+pub struct Mounts {
+    by_point: HashMap<OsString, Mount>,
+    /// How many changes had been heard of when they were read.
+    pub generation: u64,
+}
 
 impl Mounts {
-    fn parse(mountinfo: &[u8]) -> Self {
+    fn parse(mountinfo: &[u8], generation: u64) -> Self {
         let mount = |line: &[u8]| {
             let mut words = line.split(|&byte| byte == b' ');
             let point = unescape(words.nth(4)?);
             let filesystem = words.skip_while(|word| *word != b"-").nth(1)?;
-            let id = MountId(foldhash::quality::FixedState::default().hash_one(&point));
-            Some((point, Mount { id, is_local: LOCAL.iter().any(|local| local.as_bytes() == filesystem) }))
+            let id = MountId(foldhash::quality::FixedState::default().hash_one((&point, filesystem)));
+            Some((point, Mount { id, storage: Storage::of(filesystem) }))
         };
-        Self(mountinfo.split(|&byte| byte == b'\n').filter_map(mount).collect())
+        Self { by_point: mountinfo.split(|&byte| byte == b'\n').filter_map(mount).collect(), generation }
     }
 
-    /// The mount whose top is `path`.
+    /// Returns the mount whose top is `path`.
     pub fn at(&self, path: &Path) -> Option<Mount> {
-        self.0.get(path.as_os_str()).copied()
+        self.by_point.get(path.as_os_str()).copied()
     }
 
-    /// The mount points that are directly in `directory`.
+    /// Returns the mount points that are directly in `directory`.
     pub fn names_in(&self, directory: &Path) -> Vec<&OsStr> {
-        self.0
+        self.by_point
             .keys()
             .map(Path::new)
             .filter(|point| point.parent() == Some(directory))
@@ -59,29 +82,38 @@ impl Mounts {
             .collect()
     }
 
-    /// The mounts that `path` leads through, if it has no links.
-    pub fn passage(&self, path: &Path) -> Passage {
+    /// Returns the mounts that `path` leads through, if it has no links.
+    pub fn along(&self, path: &Path) -> impl Iterator<Item = Mount> {
         let bytes = path.as_os_str().as_bytes();
         let ends = memchr::memchr_iter(b'/', bytes).map(|slash| slash.max(1)).chain([bytes.len()]);
-        Passage(ends.filter_map(|end| Some(self.0.get(OsStr::from_bytes(&bytes[..end]))?.id)).collect())
+        ends.filter_map(|end| self.by_point.get(OsStr::from_bytes(&bytes[..end])).copied())
+    }
+
+    pub fn passage(&self, path: &Path) -> Passage {
+        Passage(self.along(path).collect())
     }
 }
 
 /// The mounts that a job may touch. It runs in the lane of the last, and has passed the others.
 #[derive(Clone)]
-pub struct Passage(Vec<MountId>);
+pub struct Passage(Vec<Mount>);
 
 impl Passage {
-    pub fn lane(&self) -> MountId {
+    pub fn lane(&self) -> Mount {
         self.0.last().copied().unwrap_or_default()
     }
 
-    pub fn includes(&self, mount: MountId) -> bool {
+    pub fn includes(&self, mount: Mount) -> bool {
         self.0.contains(&mount)
     }
 
-    pub fn extend_to(&mut self, mount: MountId) {
+    pub fn extend_to(&mut self, mount: Mount) {
         self.0.push(mount);
+    }
+
+    /// Returns this passage with every local mount added.
+    pub fn with_local(&self, mounts: &Mounts) -> Self {
+        Self(mounts.by_point.values().filter(|mount| mount.is_local()).chain(&self.0).copied().collect())
     }
 }
 
@@ -96,30 +128,25 @@ fn unescape(word: &[u8]) -> OsString {
     OsString::from_vec(bytes)
 }
 
-/// The process's mounts, read again whenever they have changed.
-pub struct MountTable(Mutex<(File, Arc<Mounts>)>);
+/// The process's mounts, as they were last read.
+pub struct MountTable(Mutex<Arc<Mounts>>);
 
 impl MountTable {
     pub fn new() -> io::Result<Self> {
-        let read = || {
-            Ok(Self(Mutex::new((
-                File::open(MOUNTINFO)?,
-                Arc::new(Mounts::parse(&std::fs::read(MOUNTINFO)?)),
-            ))))
-        };
-        read().map_err(|error| crate::error::context(error, format_args!("cannot read {MOUNTINFO}")))
+        let mountinfo = std::fs::read(MOUNTINFO)
+            .map_err(|error| crate::error_context(error, format_args!("cannot read {MOUNTINFO}")))?;
+        Ok(Self(Mutex::new(Arc::new(Mounts::parse(&mountinfo, 0)))))
     }
 
-    pub fn current(&self, on_change: impl FnOnce()) -> Arc<Mounts> {
-        let (file, mounts) = &mut *self.0.lock().expect("nothing panics under it");
-        if nix::poll::poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLPRI)], PollTimeout::ZERO) == Ok(1) {
-            let mut mountinfo = Vec::new();
-            if io::Seek::rewind(file).and_then(|()| io::Read::read_to_end(file, &mut mountinfo)).is_ok() {
-                *mounts = Arc::new(Mounts::parse(&mountinfo));
-            }
-            on_change();
+    /// Returns the mounts, read again if they are from before `generation`.
+    pub fn at_least(&self, generation: u64) -> Arc<Mounts> {
+        let mut mounts = self.0.lock().expect("nothing panics under it");
+        if mounts.generation < generation
+            && let Ok(mountinfo) = std::fs::read(MOUNTINFO)
+        {
+            *mounts = Arc::new(Mounts::parse(&mountinfo, generation));
         }
-        Arc::clone(mounts)
+        Arc::clone(&mounts)
     }
 }
 
@@ -133,11 +160,12 @@ mod tests {
             b"1 0 8:1 / / rw shared:1 - ext4 /dev/a rw\n\
               2 1 0:5 / /srv/my\\040files rw - tmpfs none rw\n\
               3 2 0:6 / /srv/my\\040files rw - nfs4 host:/ rw\n",
+            0,
         );
         let (top, remote) =
             (mounts.at(Path::new("/")).unwrap(), mounts.at(Path::new("/srv/my files")).unwrap());
-        assert!(top.is_local && !remote.is_local);
-        assert_eq!(mounts.passage(Path::new("/srv/my files/a")).0, [top.id, remote.id]);
-        assert_eq!(mounts.passage(Path::new("/srv/my files2")).lane(), top.id);
+        assert!(top.is_local() && !remote.is_local());
+        assert_eq!(mounts.passage(Path::new("/srv/my files/a")).0, [top, remote]);
+        assert_eq!(mounts.passage(Path::new("/srv/my files2")).lane(), top);
     }
 }

@@ -1,7 +1,7 @@
 //! Resolves a path one name at a time, as the kernel would. That tells where it really ends, lets each
 //! step be watched, and stops short of a mount that the job has no thread for.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use nix::sys::stat::FileStat;
 
-use super::watch::Trail;
-use super::{Basis, MountId, Mounts, Passage, Watcher, Watches};
+use super::mounts::{Mount, Mounts, Passage};
+use super::watch::{Basis, Trail, Watcher, Watches};
 
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
@@ -24,7 +24,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub(super) fn of(stat: &FileStat) -> Self {
+    fn of(stat: &FileStat) -> Self {
         match stat.st_mode & libc::S_IFMT {
             libc::S_IFREG => Self::File,
             libc::S_IFDIR => Self::Directory,
@@ -47,9 +47,14 @@ impl Place {
     }
 }
 
+/// Why a job did not get to its end.
 pub enum Stop {
     /// The job must start again in the lane of this mount.
-    Enter(MountId),
+    Enter(Mount),
+    /// It must start again on a thread of its own, for calls that the ring does not have.
+    NeedsThread,
+    /// It must start again among the jobs that take long.
+    TakesLong,
     Failed(io::Error),
 }
 
@@ -59,51 +64,90 @@ impl<E: Into<io::Error>> From<E> for Stop {
     }
 }
 
+/// What a job knows of the filesystems, and may touch of them.
+#[derive(Clone, Copy)]
+pub struct Scope<'a> {
+    pub watcher: &'a Arc<Watcher>,
+    pub mounts: &'a Mounts,
+    pub passage: &'a Passage,
+}
+
+impl Scope<'_> {
+    /// Returns the mount of a path without links, if the job may touch it.
+    pub fn reach(&self, real_path: &Path) -> Result<Mount, Stop> {
+        self.mounts.along(real_path).try_fold(Mount::default(), |_, mount| {
+            if self.passage.includes(mount) { Ok(mount) } else { Err(Stop::Enter(mount)) }
+        })
+    }
+}
+
 pub struct Walk<'a> {
-    mounts: &'a Mounts,
-    passage: &'a Passage,
-    trail: Trail,
+    pub scope: Scope<'a>,
+    /// `None` once it is sure that not every change would raise an event.
+    trail: Option<Trail>,
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(watcher: &Arc<Watcher>, mounts: &'a Mounts, passage: &'a Passage) -> Self {
-        let mut trail = watcher.begin();
-        trail.complete &= mounts.at(Path::new("/")).is_some_and(|mount| mount.is_local);
-        Self { mounts, passage, trail }
+    /// Makes a walk whose result is good for one request.
+    pub fn unwatched(scope: Scope<'a>) -> Self {
+        Self { scope, trail: None }
+    }
+
+    /// Makes a walk that sets up to `allowance` watches, unless too many are in use.
+    pub fn watched(scope: Scope<'a>, allowance: usize) -> Self {
+        if scope.watcher.is_over_budget() {
+            Self::unwatched(scope)
+        } else {
+            Self::new(scope, allowance, true)
+        }
+    }
+
+    /// Makes a walk that many entries will rely on, for which files there are and not for their bytes.
+    pub fn for_anchor(scope: Scope<'a>) -> Self {
+        Self::new(scope, usize::MAX, false)
+    }
+
+    fn new(scope: Scope<'a>, allowance: usize, hears_writes: bool) -> Self {
+        let mut trail = scope.watcher.begin();
+        trail.allowance = allowance;
+        trail.hears_writes = hears_writes;
+        trail.complete &= scope.mounts.generation == scope.watcher.mount_generation()
+            && scope.mounts.at(Path::new("/")).is_some_and(Mount::is_local);
+        Self { scope, trail: Some(trail) }
+    }
+
+    fn trail(&mut self) -> Option<&mut Trail> {
+        self.trail.as_mut().filter(|trail| trail.complete)
+    }
+
+    pub fn is_watching(&self) -> bool {
+        self.trail.as_ref().is_some_and(|trail| trail.complete)
     }
 
     /// From here on nothing is watched, and the result is good for one request.
     pub fn stop_watching(&mut self) {
-        self.trail.complete = false;
-    }
-
-    /// Past `count` watches, it stops watching.
-    pub fn limit_watches(&mut self, count: usize) {
-        self.trail.allowance = count;
+        self.trail = None;
     }
 
     pub fn watch_names(&mut self, directory: &Path) {
-        self.trail.complete &= self.trail.names_in(directory);
-    }
-
-    /// Watches what a listing shows of `name` in `directory`: its size and its time.
-    pub fn watch_entry(&mut self, directory: &Path, name: &OsStr, kind: Kind) {
-        if self.trail.complete {
-            let place = Place { path: directory.join(name), kind };
-            self.watch_details(&place);
+        if let Some(trail) = self.trail() {
+            trail.complete &= trail.names_in(directory);
         }
     }
 
-    /// A directory's time changes with the names in it.
+    /// Watches what a listing shows of a place: its size and its time, which for a directory changes with
+    /// the names in it.
     pub fn watch_details(&mut self, Place { path, kind }: &Place) {
-        self.trail.complete &= self.trail.file(path);
+        if let Some(trail) = self.trail() {
+            trail.complete &= trail.file(path);
+        }
         if *kind == Kind::Directory {
             self.watch_names(path);
         }
     }
 
     pub fn finish(self) -> Option<(Basis, Watches)> {
-        self.trail.finish()
+        self.trail?.finish()
     }
 
     /// Where `path` leads from the directory `start`; `None` if to nothing.
@@ -143,32 +187,32 @@ impl<'a> Walk<'a> {
     }
 
     fn step(&mut self, path: &Path, is_last: bool) -> Result<Option<Kind>, Stop> {
-        if let Some(mount) = self.mounts.at(path) {
-            if !self.passage.includes(mount.id) {
-                return Err(Stop::Enter(mount.id));
+        if let Some(mount) = self.scope.mounts.at(path) {
+            if !self.scope.passage.includes(mount) {
+                return Err(Stop::Enter(mount));
+            } else if !mount.is_local() {
+                self.stop_watching();
             }
-            self.trail.complete &= mount.is_local;
         }
-        if !is_last && self.trail.directory(path) {
+        let Some(trail) = self.trail() else { return Ok(Self::look(path)?) };
+        if !is_last && trail.directory(path) {
             return Ok(Some(Kind::Directory));
         }
         // A first look chooses the watch, and a second confirms what was seen now that it is set.
-        let kind = Self::look(path)?;
-        if self.trail.complete {
-            let watched = match kind {
-                Some(Kind::Directory) => self.trail.directory(path),
-                Some(_) => self.trail.file(path),
-                None => true,
-            };
-            if matches!(kind, None | Some(Kind::Directory)) {
-                self.trail.name(path);
-            }
-            // A directory that someone has open is removed without an event of its own.
-            if let (None, Some(parent)) = (kind, path.parent()) {
-                self.trail.name(parent);
-            }
-            self.trail.complete &= watched && Self::look(path)? == kind;
+        let kind = Self::look(path).inspect_err(|_| trail.complete = false)?;
+        let watched = match kind {
+            Some(Kind::Directory) => trail.directory(path),
+            Some(_) => trail.file(path),
+            None => true,
+        };
+        if matches!(kind, None | Some(Kind::Directory)) {
+            trail.name(path);
         }
+        // A directory that someone has open is removed without an event of its own.
+        if let (None, Some(parent)) = (kind, path.parent()) {
+            trail.name(parent);
+        }
+        trail.complete &= watched && Self::look(path) == Ok(kind);
         Ok(kind)
     }
 

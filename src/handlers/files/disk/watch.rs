@@ -10,6 +10,7 @@
 
 use std::collections::hash_map::Entry;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::hash::BuildHasher;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -21,6 +22,8 @@ use nix::errno::Errno;
 use nix::poll::PollTimeout;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, WatchDescriptor};
+
+use super::mounts::MOUNTINFO;
 
 /// For inodes, and as many again for names in directories.
 const SLOTS: usize = 1 << 16;
@@ -61,7 +64,12 @@ pub struct Epoch(u64);
 
 /// One loop's way to ask whether events are queued. Polling the queue itself would write to its lock, and so
 /// to a cache line that all the loops share; an epoll instance is told as an event is queued, and reads its own.
-pub struct Doorbell(Option<Epoll>);
+/// It also hears of mounts, through a mount table of its own, since each open one tells of a change only once.
+pub struct Doorbell(Option<(Epoll, File)>);
+
+/// What a doorbell's events carry.
+const FILE_EVENTS: u64 = 0;
+const MOUNT_EVENT: u64 = 1;
 
 pub struct Watcher {
     /// Without one, nothing is ever known to be unchanged.
@@ -71,6 +79,7 @@ pub struct Watcher {
     /// Loops that have read events and not yet written them to the slots.
     readers: AtomicUsize,
     epoch: AtomicU64,
+    mount_generation: AtomicU64,
     /// How many look-ups rely on each watch; zero while it is being removed. Loops never lock it.
     users: Mutex<HashMap<WatchDescriptor, u32>>,
     /// Half of what the user may have, since other programs need theirs.
@@ -87,28 +96,66 @@ impl Watcher {
         let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches").ok();
         let budget = allowed.and_then(|text| text.trim().parse().ok()).unwrap_or(8192) / 2;
         let slots = (0..=EVERYTHING.0).map(|_| AtomicU64::new(0)).collect();
-        let (clock, readers, epoch, users, over_budget, warned) = Default::default();
-        Self { inotify: inotify.ok(), clock, slots, readers, epoch, users, budget, over_budget, warned }
+        Self {
+            inotify: inotify.ok(),
+            clock: AtomicU64::new(0),
+            slots,
+            readers: AtomicUsize::new(0),
+            epoch: AtomicU64::new(0),
+            mount_generation: AtomicU64::new(0),
+            users: Mutex::default(),
+            budget,
+            over_budget: AtomicBool::new(false),
+            warned: AtomicBool::new(false),
+        }
     }
 
+    /// Opening the mount table reads nothing, and so cannot wait.
     pub fn doorbell(&self) -> Doorbell {
-        let listen = |inotify: &Inotify| {
+        let listen = || {
             let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).ok()?;
-            epoll.add(inotify, EpollEvent::new(EpollFlags::EPOLLIN, 0)).ok().map(|()| epoll)
+            let mounts = File::open(MOUNTINFO).ok()?;
+            epoll.add(&mounts, EpollEvent::new(EpollFlags::EPOLLPRI, MOUNT_EVENT)).ok()?;
+            if let Some(inotify) = &self.inotify {
+                epoll.add(inotify, EpollEvent::new(EpollFlags::EPOLLIN, FILE_EVENTS)).ok()?;
+            }
+            Some((epoll, mounts))
         };
-        Doorbell(self.inotify.as_ref().and_then(listen))
+        let doorbell = Doorbell(listen());
+        // Nobody may have listened until now.
+        self.note_mounts_changed();
+        doorbell
     }
 
     /// Takes in the events that are queued. `None` if some are still on their way to the slots, because
     /// there are too many for one turn or another loop has them in hand. Never blocks.
     pub fn catch_up(&self, doorbell: &Doorbell) -> Option<Epoch> {
+        let mut events = [EpollEvent::empty(); 2];
+        let count =
+            doorbell.0.as_ref().and_then(|(epoll, _)| epoll.wait(&mut events, PollTimeout::ZERO).ok());
+        let has_rung =
+            |data| count.is_none_or(|count| events[..count].iter().any(|event| event.data() == data));
+        if has_rung(MOUNT_EVENT) {
+            self.note_mounts_changed();
+        }
         let inotify = self.inotify.as_ref()?;
-        let quiet = doorbell
-            .0
-            .as_ref()
-            .is_some_and(|epoll| epoll.wait(&mut [EpollEvent::empty()], PollTimeout::ZERO) == Ok(0));
-        let emptied = quiet || (0..READS_PER_TURN).any(|_| !self.read_events(inotify));
+        let emptied = !has_rung(FILE_EVENTS) || (0..READS_PER_TURN).any(|_| !self.read_events(inotify));
         (emptied && self.readers.load(SeqCst) == 0).then(|| Epoch(self.epoch.load(SeqCst)))
+    }
+
+    fn note_mounts_changed(&self) {
+        self.mount_generation.fetch_add(1, SeqCst);
+        self.forget_everything();
+    }
+
+    /// Returns how many changes to the mounts have been heard of.
+    pub fn mount_generation(&self) -> u64 {
+        self.mount_generation.load(SeqCst)
+    }
+
+    /// Returns a number that changes whenever events have been taken in.
+    pub fn epoch_number(&self) -> u64 {
+        self.epoch.load(SeqCst)
     }
 
     /// `false` if there were none.
@@ -154,16 +201,19 @@ impl Watcher {
         basis.slots.iter().all(|slot| self.slots[slot.0 as usize].load(SeqCst) <= basis.since)
     }
 
+    /// Returns the basis of what has looked at nothing yet.
+    pub(super) fn empty_basis(&self) -> Basis {
+        Basis { since: self.clock.load(SeqCst), slots: vec![EVERYTHING] }
+    }
+
     pub(super) fn begin(self: &Arc<Self>) -> Trail {
-        let (since, complete) =
-            (self.clock.load(SeqCst), self.inotify.is_some() && !self.over_budget.load(Relaxed));
         Trail {
             watcher: Arc::clone(self),
-            since,
-            slots: vec![EVERYTHING],
+            basis: self.empty_basis(),
             added: Vec::new(),
             allowance: usize::MAX,
-            complete,
+            hears_writes: true,
+            complete: self.inotify.is_some(),
         }
     }
 
@@ -180,7 +230,7 @@ impl Watcher {
 #[derive(Clone)]
 pub struct Basis {
     since: u64,
-    slots: Box<[Slot]>,
+    slots: Vec<Slot>,
 }
 
 impl Basis {
@@ -188,16 +238,29 @@ impl Basis {
     pub fn size(&self) -> usize {
         self.slots.len()
     }
+
+    /// Makes it rely on what a later basis does too.
+    pub(super) fn include(&mut self, later: &Self) {
+        self.slots.extend(&later.slots);
+    }
+
+    pub(super) fn compacted(mut self) -> Self {
+        self.slots.sort_unstable();
+        self.slots.dedup();
+        self.slots.shrink_to_fit();
+        self
+    }
 }
 
 /// Sets watches for a look-up as it goes. Each must be set before what it covers is looked at.
 pub(super) struct Trail {
     watcher: Arc<Watcher>,
-    since: u64,
-    slots: Vec<Slot>,
+    basis: Basis,
     added: Vec<WatchDescriptor>,
     /// How many watches it may set.
     pub allowance: usize,
+    /// A file's bytes matter, and not only which file it is.
+    pub hears_writes: bool,
     /// Every change to what was seen will raise an event.
     pub complete: bool,
 }
@@ -212,7 +275,7 @@ impl Trail {
             }
         })?;
         self.added.push(watch);
-        self.slots.push(Slot::of(watch, name));
+        self.basis.slots.push(Slot::of(watch, name));
         Ok(())
     }
 
@@ -223,7 +286,7 @@ impl Trail {
 
     /// Watches the inode itself, which also hears of writes through its other names.
     pub fn file(&mut self, path: &Path) -> bool {
-        self.add(path, IDENTITY | CONTENT, None).is_ok()
+        self.add(path, if self.hears_writes { IDENTITY | CONTENT } else { IDENTITY }, None).is_ok()
     }
 
     /// Watches for `path` to come or go.
@@ -241,9 +304,7 @@ impl Trail {
     /// `None` unless the trail is complete.
     pub fn finish(mut self) -> Option<(Basis, Watches)> {
         let watches = self.claim();
-        self.slots.sort_unstable();
-        self.slots.dedup();
-        self.complete.then(|| (Basis { since: self.since, slots: self.slots[..].into() }, watches))
+        self.complete.then(|| (self.basis.clone().compacted(), watches))
     }
 
     fn claim(&mut self) -> Watches {

@@ -358,7 +358,9 @@ impl Exchange {
         self.download = Some(match body {
             Body::Bytes(bytes) => Download::of_bytes(bytes),
             Body::File(contents) if contents.is_empty() => return (length, Payload::None),
-            Body::File(contents) if abilities.sends_files => Download::of_file(contents),
+            Body::File(contents) if abilities.sends_files && !contents.needs_copy() => {
+                Download::of_file(contents)
+            }
             Body::File(contents) => Download::of_stream(contents.into_reader(), length, Wait::Disk),
             body => {
                 let reader = body.into_reader();

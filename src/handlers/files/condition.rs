@@ -2,12 +2,16 @@
 
 use std::time::SystemTime;
 
+use crate::http::members;
+
 /// What identifies the current representation.
 pub struct Validators<'a> {
     /// A strong tag, with its quotes.
     pub tag: &'a str,
     /// In whole seconds.
-    pub modified: Option<SystemTime>,
+    pub modified: SystemTime,
+    /// Whether that date stands for this version alone, so that a client which has it has these bytes.
+    pub is_dated: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -19,6 +23,8 @@ pub enum Verdict<'a> {
 }
 
 /// Judges a GET or HEAD by its header fields, in the order of section 13.2.2.
+///
+/// A file that is rolled back gets an earlier date, so only an equal one gives a 304 or keeps a range.
 pub fn evaluate<'a>(
     fields: impl Iterator<Item = (&'a str, &'a [u8])>,
     current: &Validators<'_>,
@@ -41,19 +47,23 @@ pub fn evaluate<'a>(
             range = Some(value);
         }
     }
-    if matched.or_else(|| Some(current.modified? <= date(unmodified_since?)?)) == Some(false) {
+    let unmodified_since = unmodified_since.filter(|_| matched.is_none()).and_then(date);
+    let is_its_date = |date: Option<SystemTime>| current.is_dated && date == Some(current.modified);
+    if matched == Some(false) || unmodified_since.is_some_and(|date| current.modified > date) {
         Verdict::Failed
-    } else if none_matched.or_else(|| Some(current.modified? > date(modified_since?)?)) == Some(false) {
+    } else if !none_matched.unwrap_or_else(|| !is_its_date(modified_since.and_then(date))) {
         Verdict::NotModified
     } else {
-        let applies = |value: &[u8]| {
-            value == current.tag.as_bytes() || date(value).is_some_and(|date| Some(date) == current.modified)
+        let applies = match if_range {
+            Some(value) => value == current.tag.as_bytes() || is_its_date(date(value)),
+            None => unmodified_since.is_none() || is_its_date(unmodified_since),
         };
-        Verdict::Proceed(range.filter(|_| if_range.is_none_or(applies)))
+        Verdict::Proceed(range.filter(|_| applies))
     }
 }
 
 /// Judges a request that would change or make a resource. `current` is `None` if there is none yet.
+#[cfg(feature = "store")]
 pub fn allows_change<'a>(
     mut fields: impl Iterator<Item = (&'a str, &'a [u8])>,
     current: Option<&Validators<'_>>,
@@ -74,7 +84,7 @@ fn date(value: &[u8]) -> Option<SystemTime> {
 /// Our tags have no commas or blanks, so a tag that is split at its own comma cannot match by accident.
 fn lists(value: &[u8], tag: &str, weakly: bool) -> bool {
     let strong = |member| <[u8]>::strip_prefix(member, b"W/").filter(|_| weakly).unwrap_or(member);
-    value == b"*" || super::list(value).any(|member| strong(member) == tag.as_bytes())
+    value == b"*" || members(value).any(|member| strong(member) == tag.as_bytes())
 }
 
 #[cfg(test)]
@@ -86,10 +96,17 @@ mod tests {
 
     #[test]
     fn tags_come_before_dates_and_failures_before_both() {
-        let current =
-            Validators { tag: "\"t\"", modified: Some(SystemTime::UNIX_EPOCH + Duration::from_secs(60)) };
+        let current = Validators {
+            tag: "\"t\"",
+            modified: SystemTime::UNIX_EPOCH + Duration::from_secs(60),
+            is_dated: true,
+        };
+        let later = "Thu, 01 Jan 1970 00:01:01 GMT";
         let (before, exact) = ("Thu, 01 Jan 1970 00:00:59 GMT", "Thu, 01 Jan 1970 00:01:00 GMT");
-        let cases: [(&[(&str, &str)], _); 11] = [
+        let cases: [(&[(&str, &str)], _); 14] = [
+            (&[("If-Modified-Since", later)], Proceed(None)),
+            (&[("Range", "r"), ("If-Unmodified-Since", later)], Proceed(None)),
+            (&[("Range", "r"), ("If-Unmodified-Since", exact)], Proceed(Some(b"r"))),
             (&[("If-None-Match", "\"a\", W/\"t\"")], NotModified),
             (&[("if-none-match", "\"t\""), ("If-None-Match", "\"a\"")], NotModified),
             (&[("If-None-Match", "\"a\""), ("If-Modified-Since", exact)], Proceed(None)),

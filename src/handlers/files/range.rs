@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{decimal, list};
+use crate::http::{decimal, members};
 
 /// A request for more ranges gets the whole.
 const MAX_RANGES: usize = 32;
@@ -20,12 +20,12 @@ pub enum Selection {
 pub fn select(header: &[u8], length: u64) -> Selection {
     let specs = header.split_at_checked(6).filter(|(unit, _)| unit.eq_ignore_ascii_case(b"bytes="));
     let Some((_, specs)) =
-        specs.filter(|(_, specs)| length > 0 && (1..=MAX_RANGES).contains(&list(specs).count()))
+        specs.filter(|(_, specs)| length > 0 && (1..=MAX_RANGES).contains(&members(specs).count()))
     else {
         return Selection::Whole;
     };
     let (mut selection, mut total) = (Selection::Unsatisfiable, 0u128);
-    for spec in list(specs) {
+    for spec in members(specs) {
         let Some(range) = resolve(spec, length) else { return Selection::Whole };
         if !range.is_empty() {
             total += u128::from(range.end - range.start);
