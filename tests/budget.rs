@@ -51,7 +51,7 @@ fn uploads_that_nobody_reads_are_refused_once_it_is_spent() {
     let mut hoarders = [(); 4].map(|()| {
         let connection = Protocol::H2Plain.connect(address);
         let mut calls = Vec::from_fn(100, |_| connection.begin("PUT", "/hoard", &[UNSIZED]));
-        calls.iter_mut().for_each(|call| _ = call.send([0; 60_000]));
+        calls.iter_mut().for_each(|call| _ = call.send([0; 60_000]).finish());
         assert_eq!(connection.send("PUT", "/", &[], b"small").unwrap().ok(), "small");
         (connection, calls)
     });

@@ -5,7 +5,7 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use bytes::{Bytes, BytesMut};
 
@@ -41,6 +41,15 @@ pub fn feed(length: Option<u64>) -> (Feed, Reader) {
 /// The producer's end of a [`feed`]. It is to pause while that [is full](Self::is_full), and what is unread
 /// counts against the [budget](super::set_budget). Dropping it before [`Feed::end`] is an error for the reader.
 pub struct Feed(Rc<Queue>);
+
+/// A view of how much of a feed is unread, which outlasts its producer.
+pub(crate) struct Gauge(Weak<Queue>);
+
+impl Gauge {
+    pub fn unread_bytes(&self) -> usize {
+        self.0.upgrade().map_or(0, |queue| queue.0.borrow().unread.bytes())
+    }
+}
 
 #[derive(Default)]
 struct Queue(RefCell<State>);
@@ -135,6 +144,15 @@ impl Feed {
     /// Returns how many bytes wait for the reader.
     pub fn unread_bytes(&self) -> usize {
         self.0.0.borrow().unread.bytes()
+    }
+
+    pub(crate) fn gauge(&self) -> Gauge {
+        Gauge(Rc::downgrade(&self.0))
+    }
+
+    /// Whether the next chunk would be passed on at once.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.0.0.borrow().consumer.is_some()
     }
 
     pub(crate) fn mark_as_request_body(&self) {

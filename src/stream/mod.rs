@@ -19,6 +19,7 @@ mod transform;
 mod writer;
 
 pub use budget::{Reservation, buffered_bytes, set_budget};
+pub(crate) use feed::Gauge;
 pub use feed::{Feed, channel, feed};
 pub use reader::{Flowing, Reader, Trailers};
 pub use source::{Pulled, Source};

@@ -142,8 +142,8 @@ fn a_download_that_is_given_up_is_an_error_for_its_writer(protocol: Protocol) {
         assert_eq!(server.seen(), Seen::WriteFailed, "{departure:?}");
         let logged = server.logged();
         assert_eq!(logged.status, 200);
-        // What is left unsent is taken off with its chunk framing.
-        assert!((received.saturating_sub(64)..64 << 20).contains(&logged.body_bytes), "{logged:?}");
+        // What is left unsent is taken off with the framing of its chunks and records.
+        assert!((received - received / 100..64 << 20).contains(&logged.body_bytes), "{logged:?}");
         assert_clean_departure(&server, kept);
     }
 }

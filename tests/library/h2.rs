@@ -606,3 +606,41 @@ fn the_end_of_a_stream_needs_no_window() {
     let heard = [(); 3].map(|()| peer.hear());
     assert_eq!(heard, [Heard::Head(1, 200), Heard::Data(1, 3, false), Heard::Data(1, 0, true)]);
 }
+
+#[test]
+fn a_stream_whose_frames_are_stuck_in_the_kernel_is_cancelled() {
+    let server = crate::observed::Observed::limited(crate::support::protocols::Protocol::H2Plain, |limits| {
+        limits.send_timeout = Duration::from_millis(100);
+    });
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.set_recv_buffer_size(4096).unwrap();
+    socket.connect(&server.served.address.into()).unwrap();
+    let mut peer = Peer(Wire(std::io::BufReader::new(socket.into())));
+    peer.send(&[PREFACE.into(), setting(4, 65_535), window(0, 1 << 20), get(1, "/endless")]);
+    assert_eq!(server.seen(), crate::observed::Seen::WriteFailed);
+}
+
+#[test]
+fn an_answer_that_flows_outlasts_a_silent_upload() {
+    fn tick(lp: &mut ringloop::Loop, writer: ringloop::stream::Writer, left: u32) {
+        if left == 0 {
+            return writer.finish(lp, |_, _| ());
+        }
+        lp.set_timeout(Duration::from_millis(20), move |lp| {
+            writer.write(lp, ".", move |lp, writer| tick(lp, writer.unwrap(), left - 1));
+        });
+    }
+    let mut limits = Limits::default();
+    limits.body_timeout = Duration::from_millis(400);
+    let server = Served::with(Builder::new(), limits, |_| {
+        |lp: &mut ringloop::Loop, request: ringloop::http::Request<'_>, response: ringloop::http::Response| {
+            request.body().collect(lp, 100, |_, _| ());
+            let writer = response.stream(lp);
+            tick(lp, writer, 50);
+        }
+    });
+    let mut peer = Peer::of(&server);
+    assert_eq!(peer.send(&[open(1, "/", &[])]).hear(), Heard::Head(1, 200));
+    let last = std::iter::repeat_with(|| peer.hear()).find(|heard| *heard != Heard::Data(1, 1, false));
+    assert_eq!(last, Some(Heard::Data(1, 0, true)));
+}

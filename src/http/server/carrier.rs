@@ -23,14 +23,17 @@ use crate::error::RequestError;
 use crate::http::body::Body;
 use crate::proto::h1;
 use crate::proto::headers::Headers;
-use crate::reactor::{Loop, OpId, Stored};
-use crate::stream::Reader;
+use crate::reactor::{Loop, OpId, Stored, later};
+use crate::stream::{Pulled, Reader};
 
 /// A connection that carries exchanges. No method calls the handler.
 pub(super) trait Carrier: Member {
     fn endpoint(&self) -> &Endpoint;
 
-    /// `None` once the exchange has ended. Also while the connection is at work, as when it drops a body.
+    /// Whether the connection is at work, as when it drops a body, and cannot be looked into.
+    fn is_busy(&self) -> bool;
+
+    /// `None` once the exchange has ended, and while the connection is busy.
     fn exchange(&self, id: ExchangeId) -> Option<RefMut<'_, Exchange>>;
 
     /// Whether the client has closed its sending half, and has asked for nothing further.
@@ -54,6 +57,9 @@ pub(super) trait Carrier: Member {
     fn open_tunnel(&self, _id: ExchangeId) -> Option<Reader> {
         None
     }
+
+    /// Ends an exchange that will not be answered.
+    fn drop_exchange(self: Rc<Self>, lp: &mut Loop, id: ExchangeId);
 
     /// Has the connection end after the requests that it has.
     fn make_last(&self);
@@ -181,15 +187,37 @@ pub(super) fn pull(carrier: Weak<dyn Carrier>, lp: &mut Loop, id: ExchangeId) {
         let Some(source) = carrier.upgrade().and_then(|carrier| carrier.exchange(id)?.source()) else {
             return;
         };
-        let pulled = move |lp: &mut Loop, pulled| {
-            let Some(carrier) = carrier.upgrade() else { return };
-            let Some(mut exchange) = carrier.exchange(id) else { return };
-            exchange.on_pulled(pulled);
-            drop(exchange);
-            carrier.advance(lp, id);
-        };
-        source.pull(lp, Stored::new(pulled));
+        let mut pending = PendingPull(Some(carrier), id);
+        source.pull(lp, Stored::new(move |lp, pulled| pending.complete(lp, pulled)));
     });
+}
+
+/// A pull that fails if its source drops it, as by a panic, so that the response cannot hang.
+struct PendingPull(Option<Weak<dyn Carrier>>, ExchangeId);
+
+impl PendingPull {
+    fn complete(&mut self, lp: &mut Loop, pulled: Pulled) {
+        if let Some(carrier) = self.0.take() {
+            deliver(&carrier, lp, self.1, pulled);
+        }
+    }
+}
+
+impl Drop for PendingPull {
+    fn drop(&mut self) {
+        if let Some(carrier) = self.0.take() {
+            let id = self.1;
+            later(move |lp| deliver(&carrier, lp, id, Err(io::Error::other("its source gave no answer"))));
+        }
+    }
+}
+
+fn deliver(carrier: &Weak<dyn Carrier>, lp: &mut Loop, id: ExchangeId, pulled: Pulled) {
+    let Some(carrier) = carrier.upgrade() else { return };
+    let Some(mut exchange) = carrier.exchange(id) else { return };
+    exchange.on_pulled(pulled);
+    drop(exchange);
+    carrier.advance(lp, id);
 }
 
 /// Has the exchange advanced when the reader of its request's body does something.
@@ -203,7 +231,7 @@ pub(super) fn watch_upload(carrier: Weak<dyn Carrier>, id: ExchangeId, exchange:
 
 impl<C: Carrier + 'static> Responder for C {
     fn standing(&self, id: ExchangeId) -> Standing {
-        let is_awaited = self.exchange(id).is_some_and(|exchange| exchange.is_awaited());
+        let is_awaited = self.is_busy() || self.exchange(id).is_some_and(|exchange| exchange.is_awaited());
         match is_awaited {
             true if self.is_deserted() => Standing::Deserted,
             true => Standing::Awaited,
@@ -239,8 +267,8 @@ impl<C: Carrier + 'static> Responder for C {
         self.send_response(lp, id, head, body);
     }
 
-    fn cut_off(self: Rc<Self>, lp: &mut Loop) {
-        self.abort(lp);
+    fn cut_off(self: Rc<Self>, lp: &mut Loop, id: ExchangeId) {
+        self.drop_exchange(lp, id);
     }
 
     fn free_descriptors(&self, lp: &mut Loop) {

@@ -22,7 +22,7 @@ use crate::error::RequestError;
 use crate::http::body::Body;
 use crate::proto::headers::Headers;
 use crate::reactor::Loop;
-use crate::stream::budget;
+use crate::stream::{Gauge, budget};
 
 /// What a stream sends in one turn.
 const QUANTUM_BYTES: usize = 16 << 10;
@@ -105,6 +105,8 @@ pub(super) struct Mux<W> {
     streams: Vec<Stream>,
     /// The streams that wait for their turn.
     ready: VecDeque<ExchangeId>,
+    /// The bodies that have unread bytes, also those whose streams have ended.
+    unread: Vec<Gauge>,
     sent_bytes: u64,
     /// A stream has got further since this was last taken.
     has_progressed: bool,
@@ -131,6 +133,7 @@ impl<W: StreamWire> Mux<W> {
             carrier,
             streams: Vec::new(),
             ready: VecDeque::new(),
+            unread: Vec::new(),
             sent_bytes: 0,
             has_progressed: false,
         }
@@ -175,7 +178,7 @@ impl<W: StreamWire> Mux<W> {
         if !stream.exchange.wants_data() {
             stream.exchange.on_skipped(data.len());
             return Ok(());
-        } else if is_hoarding && stream.exchange.unread_bytes() > 0 {
+        } else if is_hoarding && !data.is_empty() && stream.exchange.would_hold_data() {
             let cause = "the server has no memory to spare for this request's body";
             return Err(RequestError::new(StatusCode::SERVICE_UNAVAILABLE, cause));
         }
@@ -183,11 +186,15 @@ impl<W: StreamWire> Mux<W> {
             deadline.extend(&[Wait::Body]);
             self.has_progressed = true;
         }
+        if stream.exchange.unread_bytes() == 0 && stream.exchange.would_hold_data() {
+            self.unread.retain(|gauge| gauge.unread_bytes() > 0);
+            self.unread.extend(stream.exchange.gauge());
+        }
         stream.exchange.on_data(Bytes::copy_from_slice(data))
     }
 
     fn unread_bytes(&self) -> usize {
-        self.streams.iter().map(|stream| stream.exchange.unread_bytes()).sum()
+        self.unread.iter().map(Gauge::unread_bytes).sum()
     }
 
     /// Returns whether it was sent.
@@ -286,7 +293,7 @@ impl<W: StreamWire> Mux<W> {
                     self.has_progressed = true;
                     stream.sent_up_to = self.sent_bytes;
                     if let Some(deadline) = &mut stream.deadline {
-                        deadline.extend(&[Wait::Send, Wait::Disk, Wait::Events]);
+                        deadline.extend(&[Wait::Send, Wait::Disk, Wait::Events, Wait::Body]);
                     }
                     self.wire.data(id, chunk, is_last);
                 }
@@ -353,7 +360,7 @@ impl<W: StreamWire> Mux<W> {
     }
 
     /// Acts on the deadline at `place`. Returns the stream and the cause if its client is to be told.
-    /// `is_delivering` says whether output is still on its way to the peer.
+    /// `is_delivering` says whether the peer is working through output that is on its way to it.
     pub fn time_out(
         &mut self,
         lp: &mut Loop,
@@ -462,6 +469,7 @@ impl<W: StreamWire> Mux<W> {
 
     /// Frees what a busy time has left, for a connection without streams.
     pub fn shrink(&mut self) {
+        self.unread.retain(|gauge| gauge.unread_bytes() > 0);
         if self.streams.capacity() > 8 {
             self.streams = Vec::new();
         }

@@ -60,12 +60,15 @@ impl HeaderPolicy {
     pub fn add(&mut self, name: &str, value: impl AsRef<[u8]>) -> Result<(), InvalidHeader> {
         self.always.append(name, value)?;
         self.watch(name);
+        self.guard_own_fields();
         Ok(())
     }
 
     /// Gives this field to a response that has none of that name.
     pub fn set_default(&mut self, name: &str, value: impl AsRef<[u8]>) -> Result<(), InvalidHeader> {
-        self.defaults.append(name, value)
+        self.defaults.append(name, value)?;
+        self.guard_own_fields();
+        Ok(())
     }
 
     /// Takes the fields of that name out of every response, and out of this policy.
@@ -95,6 +98,22 @@ impl HeaderPolicy {
         self.keeps_private = true;
         self.watch(CACHE_CONTROL);
         FOR_SHARED_CACHES.into_iter().for_each(|name| self.remove(name));
+        self.guard_own_fields();
+    }
+
+    /// Holds what this policy adds to the rule of [`Self::keep_private`], in whichever order they were given.
+    fn guard_own_fields(&mut self) {
+        if !self.keeps_private {
+            return;
+        }
+        for fields in [&mut self.always, &mut self.defaults] {
+            FOR_SHARED_CACHES.into_iter().for_each(|name| fields.remove(name));
+            let directives = Vec::from_iter(fields.values(CACHE_CONTROL)).join(&b", "[..]);
+            if let Some(private) = made_private(&directives).filter(|_| !directives.is_empty()) {
+                fields.remove(CACHE_CONTROL);
+                fields.push(CACHE_CONTROL, private);
+            }
+        }
     }
 
     fn watch(&mut self, name: &str) {
@@ -115,6 +134,9 @@ impl HeaderPolicy {
         if !self.caching.is_empty() && self.may_be_cached(head) {
             let is_private = self.keeps_private || is_personal(head);
             writer.shared(if is_private { &self.private_caching } else { &self.caching });
+        } else if self.keeps_private && !head.status.is_informational() && !self.has_cache_control(head) {
+            // A cache may keep an answer that has only `Expires` or `Last-Modified`.
+            writer.field(CACHE_CONTROL, b"private");
         }
     }
 
@@ -136,9 +158,14 @@ impl HeaderPolicy {
         head.has(name) && !self.replaces(name)
     }
 
+    fn has_cache_control(&self, head: &ResponseHead<'_>) -> bool {
+        self.survives(head, CACHE_CONTROL)
+            || self.always.get(CACHE_CONTROL).or(self.defaults.get(CACHE_CONTROL)).is_some()
+    }
+
     fn may_be_cached(&self, head: &ResponseHead<'_>) -> bool {
         (200..400).contains(&head.status.as_u16())
-            && !self.survives(head, CACHE_CONTROL)
+            && !self.has_cache_control(head)
             && !self.survives(head, "Expires")
     }
 }

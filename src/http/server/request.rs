@@ -271,7 +271,9 @@ impl SavedRequest {
         self.fields.remove("Content-Length");
         self.fields.remove("Transfer-Encoding");
         if let Some(length) = body.length() {
-            self.fields.push("Content-Length", length.to_string());
+            let value = length.to_string();
+            self.fields
+                .extend(&Headers::from_parsed(&[Header { name: "Content-Length", value: value.as_bytes() }]));
         }
         self.body = Some(body);
     }

@@ -45,8 +45,8 @@ pub(super) trait Responder {
     /// Does nothing if the request has been answered or given up.
     fn respond(self: Rc<Self>, lp: &mut Loop, id: ExchangeId, head: &ResponseHead<'_>, body: Body);
 
-    /// Ends the connection at once.
-    fn cut_off(self: Rc<Self>, lp: &mut Loop);
+    /// Ends the exchange without an answer.
+    fn cut_off(self: Rc<Self>, lp: &mut Loop, id: ExchangeId);
 
     /// Closes connections that the server can spare.
     fn free_descriptors(&self, lp: &mut Loop);
@@ -102,7 +102,11 @@ pub struct Response {
     extras: Option<Box<Extras>>,
 }
 
-type Filter = Box<dyn FnOnce(&mut Loop, Reply, Response)>;
+struct Filter {
+    /// The fields that were added outside the filter. They stay, whatever it makes of the reply.
+    outer: Headers,
+    call: Box<dyn FnOnce(&mut Loop, Reply, Response)>,
+}
 
 #[derive(Default)]
 struct Extras {
@@ -161,7 +165,10 @@ impl Response {
 
     /// Sets headers that many responses have in common, without copying them. It replaces any earlier ones.
     pub fn common_headers(mut self, headers: impl Into<Option<Rc<Headers>>>) -> Self {
-        let headers = headers.into();
+        let mut headers = headers.into();
+        if let Some(received) = headers.as_mut().filter(|headers| headers.may_have_transports()) {
+            Rc::make_mut(received).remove_transports();
+        }
         if headers.is_some() || self.extras.is_some() {
             self.extras().common = headers;
         }
@@ -203,12 +210,8 @@ impl Response {
     /// }
     /// ```
     pub fn intercept(mut self, filter: impl FnOnce(&mut Loop, Reply, Response) + 'static) -> Self {
-        // Fields that were added outside the filter stay, whatever it makes of the reply.
-        let outer = std::mem::take(&mut self.extras().headers);
-        self.extras().filters.push(Box::new(move |lp, reply, mut response| {
-            response.extras().headers = outer;
-            filter(lp, reply, response);
-        }));
+        let extras = self.extras();
+        extras.filters.push(Filter { outer: std::mem::take(&mut extras.headers), call: Box::new(filter) });
         self
     }
 
@@ -272,8 +275,9 @@ impl Response {
             self.spoil("its connection cannot switch protocols");
             return None;
         };
-        self.extras().filters.clear();
-        self.extras().headers.push("Upgrade", protocol);
+        let extras = self.extras();
+        extras.filters.drain(..).for_each(|filter| extras.headers.extend(&filter.outer));
+        extras.headers.push("Upgrade", protocol);
         self.status = StatusCode::SWITCHING_PROTOCOLS;
         self.send(lp, output);
         Some(input)
@@ -299,7 +303,8 @@ impl Response {
             if extras.fault.is_some() {
                 return;
             } else if let Some(filter) = extras.filters.pop() {
-                return filter(lp, Reply { status, reason, headers, length, body }, this.status(200));
+                extras.headers = filter.outer;
+                return (filter.call)(lp, Reply { status, reason, headers, length, body }, this.status(200));
             }
         }
         this.hand_over(lp, reason.as_deref(), &NO_HEADERS, Some(&headers), length, body);
@@ -415,7 +420,7 @@ impl Response {
                 && this.standing() == Standing::Deserted
                 && let Some(responder) = this.responder.take().and_then(|responder| responder.upgrade())
             {
-                return responder.cut_off(lp);
+                return responder.cut_off(lp, id);
             }
             let cause = fault.as_deref().unwrap_or("its handler dropped it unsent");
             this.fail(lp, format_args!("a response became a 500: {cause}"));

@@ -32,7 +32,7 @@ impl Link {
     /// The kernel takes megabytes, and asks for more only when a third of them has gone. So a slow reader
     /// can go for minutes without a completion.
     pub fn is_draining(&self) -> bool {
-        let now = self.undelivered();
+        let now = self.socket.unsent_bytes().map_or(0, |bytes| bytes as u32);
         let before = self.undelivered_bytes.get();
         if now.abs_diff(before) < NOTABLE_BYTES {
             return false;
@@ -40,15 +40,6 @@ impl Link {
         self.undelivered_bytes.set(now);
         self.note_moved(before.saturating_sub(now) as usize);
         now > 0
-    }
-
-    /// Whether any output has not reached the peer.
-    pub fn is_delivering(&self) -> bool {
-        !self.is_drained() || self.undelivered() >= NOTABLE_BYTES
-    }
-
-    fn undelivered(&self) -> u32 {
-        self.socket.unsent_bytes().map_or(0, |bytes| bytes as u32)
     }
 
     /// Looks for the reset or the end that a paused link would not receive, and tells the protocol later.

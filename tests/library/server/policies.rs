@@ -99,7 +99,7 @@ fn caching_fields_never_make_a_private_answer_shareable() {
     policy.keep_private();
     let guarded = serve(Protocol::Plain, policy);
     let private = ["private, max-age=9", ""];
-    let cases: [(&Served, &str, &[&str], [&str; 2]); 11] = [
+    let cases: [(&Served, &str, &[&str], [&str; 2]); 13] = [
         (&open, "/200", &[], ["public, s-maxage=99, max-age=9", "max-age=99"]),
         (&open, "/404", &[], ["", ""]),
         (&open, "/200", &["Echo-Cache-Control: no-store"], ["no-store", ""]),
@@ -108,6 +108,8 @@ fn caching_fields_never_make_a_private_answer_shareable() {
         (&open, "/200", &["Echo-Vary: Accept, cookie"], private),
         (&open, "/personal", &[], private),
         (&guarded, "/200", &[], private),
+        (&guarded, "/404", &[], ["private", ""]),
+        (&guarded, "/200", &["Echo-Expires: Fri, 01 Jan 2100 00:00:00 GMT"], ["private", ""]),
         (
             &guarded,
             "/200",

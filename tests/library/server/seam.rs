@@ -1,10 +1,11 @@
 //! What layers and proxies are made of: filters, replies, interim responses and requests that change.
 
 use std::io;
+use std::rc::Rc;
 
 use ringloop::http::{Body, Headers, Method, Next, Reply, Request, Response, StatusCode};
-use ringloop::stream::Transform;
-use ringloop::{Builder, Bytes, Loop};
+use ringloop::stream::{Pulled, Reader, Source, Transform};
+use ringloop::{Builder, Bytes, Loop, Stored};
 
 use crate::Served;
 use crate::observed::speak;
@@ -14,6 +15,7 @@ use crate::support::request;
 over_each_protocol!(
     filters_see_the_reply_from_the_inside_out,
     a_transform_keeps_trailers,
+    a_source_that_drops_a_pull_cuts_its_response,
     a_layer_can_change_the_request,
     interim_responses_come_before_the_answer,
     a_reply_cannot_bring_framing_of_its_own,
@@ -83,6 +85,27 @@ fn a_transform_keeps_trailers(protocol: Protocol) {
     call.head().unwrap();
     assert_eq!(call.rest().unwrap(), b"QUIET");
     assert_eq!(call.trailers(), [("sum".into(), "5".into())]);
+}
+
+fn a_source_that_drops_a_pull_cuts_its_response(protocol: Protocol) {
+    struct Forgetful;
+    impl Source for Forgetful {
+        fn pull(self: Rc<Self>, _: &mut Loop, _: Stored<Pulled>) {}
+    }
+    let server = serve(protocol, || {
+        Next::new(|lp, _, response| response.send(lp, Reader::new(Rc::new(Forgetful), None)))
+    });
+    let failure = protocol.connect(server.address).begin("GET", "/", &[]).reply().unwrap_err();
+    assert!(!matches!(failure.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock), "{failure}");
+}
+
+#[test]
+fn a_switch_of_protocols_keeps_the_fields_from_outside_a_filter() {
+    let server = serve(Protocol::Plain, || {
+        signing("outer", Next::new(|lp, _, response| drop(response.switch_protocols(lp, "test", "".into()))))
+    });
+    let head = server.wire().send(request("GET", "/", &["Connection: upgrade", "Upgrade: test"])).head();
+    assert_eq!((head.status, head.header("outer")), (101, "before".into()));
 }
 
 #[derive(Clone)]

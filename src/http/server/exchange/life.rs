@@ -21,7 +21,7 @@ use crate::http::server::response_head::{FieldWriter, ResponseHead};
 use crate::proto::h1::allows_body;
 use crate::proto::headers::Headers;
 use crate::reactor::{Loop, OpId};
-use crate::stream::{Pulled, Reader, Source};
+use crate::stream::{Gauge, Pulled, Reader, Source};
 
 /// A request and its answer. The default is one that is over, and it holds no memory then.
 #[derive(Default)]
@@ -219,6 +219,16 @@ impl Exchange {
 
     pub fn unread_bytes(&self) -> usize {
         self.upload.as_ref().map_or(0, |upload| upload.unread_bytes())
+    }
+
+    /// Returns a way to count the body's unread bytes that outlasts the exchange.
+    pub fn gauge(&self) -> Option<Gauge> {
+        self.upload.as_ref().map(|upload| upload.feed.gauge())
+    }
+
+    /// Whether a piece of the body would have to wait for its reader.
+    pub fn would_hold_data(&self) -> bool {
+        self.upload.as_ref().is_some_and(|upload| !upload.feed.is_awaited())
     }
 
     /// Whether the body's end is not worth waiting for: it will never be asked for, or is too far off to skip to.

@@ -22,7 +22,7 @@ pub(in crate::http::server) struct Content {
 }
 
 pub(super) struct Upload {
-    feed: Feed,
+    pub feed: Feed,
     /// What the limit on a body still allows.
     allowance: u64,
     /// What the head still promises, or 0.

@@ -434,6 +434,10 @@ impl Carrier for Connection {
         &self.endpoint
     }
 
+    fn is_busy(&self) -> bool {
+        self.state.try_borrow_mut().is_err()
+    }
+
     fn exchange(&self, id: ExchangeId) -> Option<RefMut<'_, Exchange>> {
         let state = self.state.try_borrow_mut().ok().filter(|state| state.id() == id)?;
         Some(RefMut::map(state, |state| &mut state.exchange))
@@ -514,6 +518,10 @@ impl Carrier for Connection {
         let reader = self.exchange(id)?.open_tunnel()?;
         self.state.borrow_mut().framer.expect_body(Framing::UntilClose, u64::MAX);
         Some(reader)
+    }
+
+    fn drop_exchange(self: Rc<Self>, lp: &mut Loop, _: ExchangeId) {
+        self.abort(lp);
     }
 
     fn make_last(&self) {

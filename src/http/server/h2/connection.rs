@@ -46,6 +46,8 @@ pub(in crate::http::server) struct Connection {
     will_settle: Cell<bool>,
     /// The peer will send no more, or is no longer listened to.
     has_input_ended: Cell<bool>,
+    /// When the peer was last seen to take output that the kernel held.
+    drained_at: Cell<Option<Instant>>,
 }
 
 struct State {
@@ -84,7 +86,14 @@ impl Connection {
                 credited_at: lp.now(),
             };
             let state = RefCell::new(state);
-            Self { endpoint, link, state, will_settle: Cell::new(false), has_input_ended: Cell::new(false) }
+            Self {
+                endpoint,
+                link,
+                state,
+                will_settle: Cell::new(false),
+                has_input_ended: Cell::new(false),
+                drained_at: Cell::new(None),
+            }
         });
         connection.link.attach(lp, &connection);
         connection
@@ -317,7 +326,10 @@ impl Connection {
     }
 
     fn time_out_stream(self: Rc<Self>, lp: &mut Loop, place: Place, wait: Wait) {
-        let is_delivering = wait == Wait::Send && self.link.is_delivering();
+        let recently = self.endpoint.server.limits.get().send_timeout / 2;
+        let is_delivering = wait == Wait::Send
+            && (self.inspect(lp, wait).is_draining
+                || self.drained_at.get().is_some_and(|at| lp.now() - at < recently));
         let late = self.mux().time_out(lp, place, wait, is_delivering);
         if let Some((id, cause)) = late {
             self.give_up(lp, id, cause);
@@ -330,6 +342,10 @@ impl Carrier for Connection {
     #[inline]
     fn endpoint(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    fn is_busy(&self) -> bool {
+        self.state.try_borrow_mut().is_err()
     }
 
     fn exchange(&self, id: ExchangeId) -> Option<RefMut<'_, Exchange>> {
@@ -360,6 +376,11 @@ impl Carrier for Connection {
     #[inline]
     fn send_response(self: Rc<Self>, lp: &mut Loop, id: ExchangeId, head: &ResponseHead<'_>, body: Body) {
         self.mux().respond(lp, id, head, body);
+        self.settle_soon(lp);
+    }
+
+    fn drop_exchange(self: Rc<Self>, lp: &mut Loop, id: ExchangeId) {
+        self.mux().reset(lp, id, Reset::Cancelled);
         self.settle_soon(lp);
     }
 
@@ -409,7 +430,11 @@ impl Member for Connection {
     }
 
     fn inspect(&self, lp: &mut Loop, wait: Wait) -> Signs {
-        inspect_link(&self.link, lp, wait)
+        let signs = inspect_link(&self.link, lp, wait);
+        if signs.is_draining {
+            self.drained_at.set(Some(lp.now()));
+        }
+        signs
     }
 
     fn retire(self: Rc<Self>, lp: &mut Loop) {
