@@ -11,7 +11,7 @@ use super::text::{TOKEN, is_field_value};
 pub struct Headers {
     lines: Vec<u8>,
     names: NameSet,
-    /// The fields were received, so some may be about the framing or the connection.
+    /// Fields that were received may be about the framing or the connection.
     may_have_transports: bool,
     /// The same for HTTP/2, once that has been asked for.
     block: OnceLock<Box<[u8]>>,
@@ -160,7 +160,6 @@ impl Headers {
         let size = fields.iter().map(|field| field.name.len() + field.value.len() + 4).sum();
         let mut headers = Self::with_capacity(size);
         fields.iter().for_each(|field| headers.push(field.name, field.value));
-        headers.may_have_transports = true;
         headers
     }
 
@@ -184,6 +183,7 @@ impl Headers {
     /// Adds a field that is known to be well formed.
     pub(crate) fn push(&mut self, name: &str, value: impl AsRef<[u8]>) {
         self.note(name);
+        self.may_have_transports |= is_transports(name);
         write_field(&mut self.lines, name, value.as_ref());
     }
 

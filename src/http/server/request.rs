@@ -271,9 +271,7 @@ impl SavedRequest {
         self.fields.remove("Content-Length");
         self.fields.remove("Transfer-Encoding");
         if let Some(length) = body.length() {
-            let value = length.to_string();
-            self.fields
-                .extend(&Headers::from_parsed(&[Header { name: "Content-Length", value: value.as_bytes() }]));
+            self.fields.push("Content-Length", length.to_string());
         }
         self.body = Some(body);
     }

@@ -204,6 +204,16 @@ impl Link {
         }
     }
 
+    /// Makes one receive at a time from now on, since a repeating one takes all that a peer sends.
+    pub fn stop_repeating(&self, lp: &mut Loop) {
+        if self.style.get() == Style::Repeating {
+            self.style.set(Style::Single);
+            if let Some(receive) = self.receive.get() {
+                lp.cancel(receive);
+            }
+        }
+    }
+
     /// Says whether waiting for input lets the loop end.
     pub fn set_in_background(&self, lp: &mut Loop, in_background: bool) {
         self.in_background.set(in_background);

@@ -37,6 +37,9 @@ use crate::stream::{Reader, budget};
 /// With this much output unsent, no more is made.
 const MAX_UNSENT_BYTES: usize = 128 << 10;
 
+/// A larger body is received a buffer at a time, so that it cannot run far ahead of its reader.
+const MAX_SMALL_BODY_BYTES: u64 = 64 << 10;
+
 pub(in crate::http::server) struct Connection {
     endpoint: Rc<Endpoint>,
     link: Rc<Link>,
@@ -207,7 +210,10 @@ impl Connection {
         if !head.persists {
             state.persistence = Persistence::ClientCloses;
         }
-        if content.is_some() {
+        if let Some(content) = content {
+            if content.length.is_none_or(|length| length > MAX_SMALL_BODY_BYTES) {
+                self.link.stop_repeating(lp);
+            }
             state.framer.expect_body(head.framing, server.limits.get().body_bytes);
         }
         state.exchange.begin(lp, server, &*self.link, Some(&parts), content);
