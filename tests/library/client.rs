@@ -16,6 +16,11 @@ fn handle(lp: &mut Loop, request: Request<'_>, response: Response) {
         "/port" => response.send_json(lp, &request.peer_address().unwrap().tcp().unwrap().port()),
         "/loop" => response.status(302).header("Location", "loop").send(lp, "again"),
         "/bytes" => response.send(lp, vec![b'x'; request.query_string().unwrap().parse().unwrap()]),
+        "/late" => {
+            let body = Reader::from(vec![b'x'; request.query_string().unwrap().parse().unwrap()]);
+            let writer = response.stream(lp);
+            lp.set_timeout(Duration::from_millis(1), |lp| _ = body.pipe(lp, writer, |_, _| ()));
+        }
         "/countdown" => match request.query_string().unwrap().parse::<u8>().unwrap() {
             0 => response.send(lp, ()),
             left => response.status(302).header("Location", format!("/countdown?{}", left - 1)).send(lp, ()),
@@ -260,12 +265,15 @@ fn a_kept_connection_holds_each_request_to_its_own_timeout() {
 }
 
 /// Returns by how much the loop's peak of memory is higher, for each of many clients, if `step` has them get
-/// 1 MiB and not one byte. They take turns, and all that they return is kept to the end.
-fn extra_bytes_for_each<T: 'static>(step: fn(&mut Loop, ClientRequest, Done<io::Result<T>>)) -> u64 {
+/// 1 MiB from `path` and not one byte. They take turns, and all that they return is kept to the end.
+fn extra_bytes_for_each<T: 'static>(
+    path: &str,
+    step: fn(&mut Loop, ClientRequest, Done<io::Result<T>>),
+) -> u64 {
     const CLIENTS: u64 = 64;
     let server = Served::new(handle);
     let [small, large] = [1, 1 << 20].map(|size| {
-        let url = server.url(&format!("/bytes?{size}"));
+        let url = server.url(&format!("{path}?{size}"));
         let step = move |lp: &mut Loop, _, done| step(lp, Client::new().get(&url), done);
         let run = || _ = outcome(|lp, done| ringloop::flow::series(lp, 0..CLIENTS, step, done)).unwrap();
         allocation_counter::measure(run).bytes_max
@@ -275,7 +283,7 @@ fn extra_bytes_for_each<T: 'static>(step: fn(&mut Loop, ClientRequest, Done<io::
 
 #[test]
 fn an_idle_connection_holds_no_large_buffer() {
-    let each = extra_bytes_for_each(|lp, request, done| {
+    let each = extra_bytes_for_each("/bytes", |lp, request, done| {
         request
             .send(lp, |lp, response| _ = response.unwrap().body.on_data((), |_, (), _| ()).on_end(lp, done));
     });
@@ -284,12 +292,14 @@ fn an_idle_connection_holds_no_large_buffer() {
 
 #[test]
 fn a_body_is_read_no_further_ahead_than_its_consumer_has_room() {
-    let each = extra_bytes_for_each(|lp, request, done| {
-        request.send(lp, |lp, response| {
-            let body = response.unwrap().body;
-            body.set_room(1);
-            lp.set_timeout(Duration::from_millis(5), |lp| done(lp, Ok(body)));
+    for path in ["/bytes", "/late"] {
+        let each = extra_bytes_for_each(path, |lp, request, done| {
+            request.send(lp, |lp, response| {
+                let body = response.unwrap().body;
+                body.set_room(1);
+                lp.set_timeout(Duration::from_millis(5), |lp| done(lp, Ok(body)));
+            });
         });
-    });
-    assert!(each < 48 << 10, "{each} bytes");
+        assert!(each < 16 << 10, "{each} bytes from {path}");
+    }
 }

@@ -17,10 +17,12 @@ use crate::http::client::transport::{Failed, Observer, OnVacancy, Outbound, Pati
 use crate::net::{Link, Protocol, Stream};
 use crate::proto::h1::Framing;
 use crate::reactor::{Loop, OpId, TimerId};
-use crate::stream::Pulled;
+use crate::stream::{Pulled, budget};
 
 /// The wait for a `100 Continue`, which not every server sends.
 const INVITATION_TIME: Duration = Duration::from_secs(1);
+/// A body up to this size may be read ahead of its consumer.
+const SMALL_BODY_BYTES: u64 = 16 << 10;
 
 pub(in crate::http::client) struct Connection {
     link: Rc<Link>,
@@ -90,6 +92,10 @@ impl Transport for Connection {
             download: Download::new(request),
         }));
         self.link.set_in_background(lp, false);
+        // A large body may otherwise come right behind its head, before anyone can ask for less.
+        if budget::is_tight() {
+            self.link.stop_repeating(lp);
+        }
         self.set_alarm(lp, self.silence_limit(patience));
         self.settle(lp);
         id
@@ -178,7 +184,10 @@ impl Connection {
         match &exchange.download.stage {
             Stage::Head(_) => self.link.resume(lp),
             Stage::Switched(..) => self.link.pause(lp),
-            Stage::Body { feed, .. } => {
+            Stage::Body { feed, decoder, .. } => {
+                if decoder.framing().length().is_none_or(|length| length > SMALL_BODY_BYTES) {
+                    self.link.stop_repeating(lp);
+                }
                 let wake = self.for_this_exchange(|this, lp, ()| this.settle(lp));
                 self.link.fill(lp, feed, |lp| wake(lp, ()));
             }
