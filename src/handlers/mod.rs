@@ -6,6 +6,7 @@ mod failure;
 pub mod files;
 mod latecomers;
 pub mod proxy;
+pub mod redirect;
 pub mod store;
 
 pub use clean_path::with_clean_path;

@@ -19,6 +19,7 @@ mod client;
 mod decode;
 #[cfg(feature = "multipart")]
 mod multipart;
+mod router;
 mod server;
 
 pub use ::http::{Extensions, Method, StatusCode, Version};
@@ -27,6 +28,7 @@ pub use client::*;
 pub use ipnet::IpNet;
 #[cfg(feature = "multipart")]
 pub use multipart::Part;
+pub use router::{Route, Router};
 pub use server::{
     ClientLimits, Handler, HeaderPolicy, Limits, Next, Rate, Record, Reply, Request, Response, SavedRequest,
     Server, Service, create_server,

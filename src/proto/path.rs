@@ -114,7 +114,6 @@ impl<'a> CleanPath<'a> {
         Ok(readings)
     }
 
-    #[cfg(feature = "handlers")]
     pub(crate) fn to_owned(self) -> OwnedPath {
         OwnedPath(self.0.into())
     }
@@ -134,10 +133,8 @@ impl<'a> CleanPath<'a> {
     }
 }
 
-#[cfg(feature = "handlers")]
 pub(crate) struct OwnedPath(Box<[u8]>);
 
-#[cfg(feature = "handlers")]
 impl OwnedPath {
     pub fn as_path(&self) -> CleanPath<'_> {
         CleanPath(&self.0)

@@ -15,6 +15,15 @@ fn check(config: impl AsRef<[u8]>) -> Result<String, String> {
     home.ringloop("check", &[])
 }
 
+/// Each case is a config, the line that the error points at, and words of its message.
+#[track_caller]
+fn assert_refused(cases: impl IntoIterator<Item = (String, usize, &'static str)>) {
+    for (config, line, words) in cases {
+        let said = check(&config).expect_err(&config);
+        assert!(said.contains(&format!("ringloop.toml:{line}:")) && said.contains(words), "{said}");
+    }
+}
+
 #[test]
 fn a_config_works_as_people_save_and_type_it() {
     check(format!("\u{feff}{}", SITE.replace('\n', "\r\n"))).unwrap();
@@ -73,12 +82,109 @@ fn a_mistake_is_shown_with_its_line_and_its_fix() {
             "no scheme or port",
         ),
     ];
-    for (config, line, words) in cases {
-        let said = check(&config).expect_err(&config);
-        assert!(said.contains(&format!("ringloop.toml:{line}:")) && said.contains(words), "{said}");
-    }
+    assert_refused(cases);
     assert!(check("").unwrap_err().contains("no [[site]]"));
     assert!(check(b"\xff\xfew\0").unwrap_err().contains("not UTF-8"));
+}
+
+/// A site that has `keys` from line 3 on.
+fn site(keys: &str) -> String {
+    SITE.replace("[site.route", &format!("{keys}\n[site.route"))
+}
+
+/// A site with a second route, whose keys begin on line 6.
+fn route(prefix: &str, keys: &str) -> String {
+    format!("{SITE}[site.route.'{prefix}']\n{keys}\n")
+}
+
+const TLS: &str = "tls = { cert = 'site.cert', key = 'site.key' }";
+
+#[test]
+fn habits_from_nginx_and_caddy_are_refused_with_the_fix() {
+    let redirect = |target: &str| route("/v1", &format!("redirect = '{target}'"));
+    let header =
+        |field: &str| route("/app", &format!("proxy = 'http://127.0.0.1:9'\nheaders = {{ {field} }}"));
+    let on_port = |config: String, port: &str| config.replace(":0\"", &format!(":{port}\""));
+    assert_refused([
+        (redirect("https://"), 6, "must name its host"),
+        (redirect("https:///x"), 6, "must name its host"),
+        (redirect("//"), 6, "must name its host"),
+        (redirect("https://$host$request_uri"), 6, "no variables such as $host"),
+        (redirect("https://example.com{uri}"), 6, "no variables such as {uri}"),
+        (redirect("/new/$1"), 6, "no variables such as $1"),
+        (redirect("/v1/intro"), 6, "/v1 leads to /v1/intro leads to /v1/intro/intro"),
+        (redirect("/v1/"), 6, "never ends"),
+        (redirect("/v2") + "[site.route.'/v2']\nredirect = '/v1?a'", 6, "never ends"),
+        (
+            on_port(site("hosts = ['a.test', 'www.a.test']"), "80")
+                .replace("dir = \"www", "redirect = \"http://a.test"),
+            5,
+            "never ends",
+        ),
+        (route("/app", "proxy = 'http://127.0.0.1:9/'"), 6, "add `strip_prefix = true`"),
+        (on_port(route("/app", "proxy = 'http://localhost:8080'"), "8080"), 6, "this site itself"),
+        (route("/app", "proxy = 'http://127.0.0.1:9'\nupstream_ca = 'site.cert'"), 6, "write https://"),
+        (header("Authorization = 'Bearer secret'"), 7, "would publish a secret"),
+        (header("X-Forwarded-Proto = 'https'"), 7, "not to an upstream"),
+        (header("Host = 'example.com'"), 7, "not to an upstream"),
+        (
+            header("Access-Control-Allow-Origin = '$http_origin'"),
+            7,
+            "$http_origin would be sent as it stands",
+        ),
+        (header("X-Client = '{remote_host}'"), 7, "{remote_host} would be sent as it stands"),
+        (header("X-Frame-Options = 'DENY always'"), 7, "leave that word out"),
+        (header("Expires = '30d'"), 7, "max-age"),
+        (header("-Server = ''"), 7, "the sign"),
+        (route("~ \\.php$", "dir = 'www'"), 5, "plain prefix"),
+        (route("/users/{id}", "dir = 'www'"), 5, "no pattern"),
+        (route("/app", "proxy_pass = 'http://127.0.0.1:9'"), 6, "use `proxy`"),
+        (route("/app", "dir = 'www'\nhosts = 'a.test'"), 7, "belongs under [[site]]"),
+        (route("/app", "dir = 'www'\nauth = true"), 7, "or `false` for no password"),
+        (route("/app", "dir = 'www'\ntypes = { 'text/plain' = 'log' }"), 7, "the extension first"),
+        (route("/app", "store = 'www'\nwrite = 'anyone'\nmax_file = 0"), 6, "leave it out for no limit"),
+        (route("/app", "store = '.'\nwrite = 'anyone'"), 6, "ringloop.toml to its clients"),
+        (
+            format!("[limits]\nbody = 0\n{}", route("/app", "proxy = 'http://127.0.0.1:9'")),
+            1,
+            "does not lift",
+        ),
+        (format!("spool_dir = 'ringloop.toml/spool'\n{SITE}"), 1, "cannot spool"),
+        (site("root = 'www'"), 3, "use `dir`"),
+        (site("dir = 'www'"), 3, "belongs in a route"),
+        (site("hosts = '_'"), 1, "leave `hosts` out"),
+        (site("tls = 'internal'"), 3, "cert = "),
+        (on_port(site(""), "443"), 1, "no certificate"),
+        (on_port(site(TLS), "80\", \"127.0.0.1:443"), 1, "a site of its own"),
+        (
+            format!(
+                "trusted_proxies = '::1'\n{}",
+                site("proxy_protocol = true").replace("127.0.0.1:0", "unix:s")
+            ),
+            2,
+            "add \"unix\"",
+        ),
+    ]);
+}
+
+#[test]
+fn what_only_looks_like_a_mistake_is_good() {
+    for config in [
+        route("/v1", "redirect = '/v1/intro'\n[site.route.'/v1/intro']\ndir = 'www'"),
+        route("/odata", "redirect = 'https://example.com/$metadata'"),
+        route("/cdn", "redirect = '//cdn.example.com'"),
+        route("/app", "proxy = 'http://127.0.0.1:9/'\nstrip_prefix = true\nlist = false"),
+        route(
+            "/app",
+            "dir = 'www'\nheaders = { NEL = '{\"max_age\":1}', Link-Template = '\"/{id}\"', Expires = '0' }",
+        ),
+        route("/app", "store = 'www'\nwrite = 'anyone'"),
+        SITE.replace("dir = \"www", "proxy = \"http://127.0.0.1:9/"),
+        site("hosts = 'a.test'").replace(":0", ":80").replace("dir = \"www", "redirect = \"https://a.test"),
+        format!("limits.body = 0\n{SITE}"),
+    ] {
+        check(&config).unwrap_or_else(|error| panic!("{error}"));
+    }
 }
 
 #[test]

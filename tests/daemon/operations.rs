@@ -147,7 +147,7 @@ fn metrics_and_status_count_what_was_served() {
         "requests_total{status=\"4xx\"} 1",
         "request_duration_seconds_count 4",
         "response_body_bytes_total 26",
-        "cache_loads_total 2",
+        "cache_loads_total 3",
     ];
     assert!(lines.iter().all(|line| text.contains(&format!("\nringloop_{line}\n"))), "{text}");
     let status: serde_json::Value =

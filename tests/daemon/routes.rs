@@ -1,7 +1,15 @@
+//! Which site and which route a request gets.
+
+use std::io::{BufRead, Write};
+use std::net::TcpListener;
+use std::process::Command;
+
 use base64::Engine;
 
-use crate::support::{eventually, request};
-use crate::{Home, SITE};
+use crate::passwords::{PASSWORD, USERS};
+use crate::support::child::Running;
+use crate::support::{self, Wire};
+use crate::{Home, PROGRAM, SITE};
 
 #[test]
 fn the_longest_prefix_wins_on_whole_segments_of_the_clean_path() {
@@ -42,46 +50,6 @@ fn a_host_gets_its_exact_site_then_the_longest_wildcard() {
 }
 
 #[test]
-fn a_redirect_keeps_the_rest_of_the_path_and_the_query() {
-    let home = Home::new();
-    let daemon = home.serve(
-        "[site.route.\"/old\"]\nredirect = \"https://example.com/new/\"\n\
-         [site.route.\"/top\"]\nredirect = \"/\"\n\
-         [site.route.\"/soon\"]\nredirect = \"/s?from=soon#end\"\ntemporary = true",
-    );
-    let cases = [
-        ("GET", "/old", 301, "https://example.com/new/"),
-        ("GET", "/old/a%20b,c%0D%0A?q=%2F", 301, "https://example.com/new/a%20b,c%0D%0A?q=%2F"),
-        ("POST", "/old/x", 308, "https://example.com/new/x"),
-        ("GET", "/top//example.org", 301, "/example.org"),
-        ("GET", "/top/\\example.org", 301, "/%5Cexample.org"),
-        ("GET", "/soon/x?a=1", 302, "/s/x?from=soon&a=1#end"),
-    ];
-    for (method, target, status, location) in cases {
-        let reply = daemon.wire().send(request(method, target, &[])).reply();
-        assert_eq!((reply.status, reply.header("Location")), (status, location.into()));
-    }
-}
-
-#[test]
-fn a_routes_headers_add_to_its_sites_and_errors_are_never_cached() {
-    let home = Home::new();
-    home.put("a", "");
-    let site = SITE.replace(
-        "[site.route",
-        "headers = { Site = \"s\", Both = \"site\", Cache-Control = \"max-age=60\" }\n[site.route",
-    );
-    let daemon = home.start(&format!("{site}headers = {{ both = \"route\", Link = [\"<a>\", \"<b>\"] }}"));
-    for (target, cache_control) in [("/a", "max-age=60"), ("/missing", "no-store")] {
-        let reply = daemon.get(target);
-        assert_eq!(
-            ["Site", "Both", "Link", "Cache-Control"].map(|name| reply.header(name)),
-            ["s", "route", "<a>, <b>", cache_control]
-        );
-    }
-}
-
-#[test]
 fn an_error_page_keeps_its_status_whatever_the_request_asks() {
     let home = Home::new();
     let page = home.put("errors/404.html", "not here");
@@ -117,44 +85,12 @@ pub fn basic(credentials: &str) -> String {
 }
 
 #[test]
-fn a_password_guards_a_route_and_edits_need_no_reload() {
-    let home = Home::new();
-    home.write("private/a", "secret");
-    // Each is `htpasswd`'s hash of "pass: é", with -B, -m, -2 and -5.
-    let users = "bcrypt:$2y$05$PBJ1vzhxBJDwAsy4pHlgl.3za3etlqqdCC7zmniq6je/EnNFhChAe\r\n\
-                 apr1:$apr1$NNhsJacj$75Jpe3TK6ObLiyl/yA3GE.\r\n\
-                 sha256:$5$7F4C9GtrPniWeb4p$/KfXmUqK4LrI3fsXU3AkLJO76oJ5eFIzgoNEl827UeB\r\n\
-                 sha512:$6$5N8v3cFT1xHlOKO9$EGoZO9u81YUKnSt7v5whfm96GUJuY.ggOsEPHuM03AaviUGdl3GV9rzUBjrp.bKYR9KVu7p9asRdl1e7BUAQa0\r\n";
-    home.write("users", format!("\u{feff}# Users\r\n\r\n{users}"));
-    let daemon = home.serve("[site.route.\"/private\"]\ndir = \"private\"\nauth = { htpasswd = \"users\", realm = \"Our \\\"team\\\"\" }");
-    let status = |credentials: &str| daemon.get_with("/private/a", &[&basic(credentials)]).status;
-    for user in ["bcrypt", "apr1", "sha256", "sha512"] {
-        assert_eq!(
-            [format!("{user}:pass: é"), format!("{user}:pass"), format!("{user}:")]
-                .map(|given| status(&given)),
-            [200, 401, 401],
-            "{user}"
-        );
-    }
-    assert_eq!(["nobody:pass: é", "no colon"].map(status), [401; 2]);
-    for target in ["/private/a", "/x/../%70rivate//a", "/private/missing"] {
-        assert_eq!(
-            daemon.get(target).header("WWW-Authenticate"),
-            r#"Basic realm="Our \"team\"", charset="UTF-8""#
-        );
-    }
-    home.put("PRIVATE/a", "the same file, if case is ignored");
-    assert_eq!(daemon.get("/PRIVATE/a").status, 404);
-    home.write("users", users.replace("apr1:", "renamed:").replace('\n', ""));
-    eventually(|| status("apr1:pass: é") == 401);
-    assert_eq!(status("renamed:pass: é"), 200);
-}
-
-#[test]
 fn explain_says_what_a_url_gets_and_why() {
     let home = Home::new();
     home.put("app.js", "x".repeat(100));
-    home.put("app.js.br", "small");
+    let mut compressor = brotli::CompressorWriter::new(Vec::new(), 4096, 5, 22);
+    compressor.write_all(&[b'x'; 100]).unwrap();
+    home.put("app.js.br", compressor.into_inner());
     home.configure(SITE);
     let explain = |arguments: &[&str], expected: &[&str]| {
         let said = home.ringloop("explain", arguments).unwrap();
@@ -169,4 +105,122 @@ fn explain_says_what_a_url_gets_and_why() {
     assert!(
         home.ringloop("explain", &["http://localhost:1/"]).unwrap_err().contains("no site listens on port 1")
     );
+}
+
+/// Starts an application that answers each request with its target, and with these header lines. Returns its URL.
+pub fn application(header_lines: &'static str) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for socket in listener.incoming() {
+            let mut wire = Wire(std::io::BufReader::new(socket.unwrap()));
+            let head = Vec::from_iter(
+                (&mut wire.0).lines().map_while(Result::ok).take_while(|line| !line.is_empty()),
+            );
+            if let Some(target) = head.first().and_then(|line| line.split(' ').nth(1)) {
+                let length = target.len();
+                wire.send(format!("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {length}\r\n{header_lines}\r\n{target}"));
+            }
+        }
+    });
+    url
+}
+
+#[test]
+fn doubled_slashes_reach_the_application_and_open_no_guard() {
+    let home = Home::new();
+    home.write("users", USERS);
+    let proxy = format!("proxy = \"{}\"", application(""));
+    let daemon = home.serve(&format!(
+        "[site.route.\"/api\"]\n{proxy}\n[site.route.\"/api/v1/admin\"]\n{proxy}\n{PASSWORD}\
+         [site.route.\"/app\"]\n{proxy}\nstrip_prefix = true"
+    ));
+    for (target, onward) in [
+        ("//api/users?a=//", "/api/users?a=//"),
+        ("///api", "/api"),
+        ("/api//users", "/api//users"),
+        ("//api/fetch/https://example.com/", "/api/fetch/https://example.com/"),
+        ("//api/a%2Fb", "/api/a%2Fb"),
+        ("//app//users", "/users"),
+    ] {
+        assert_eq!(daemon.get(target).ok(), onward, "{target}");
+    }
+    for target in ["//api/v1/admin", "/api//v1/admin/x", "/api/v1///admin", "//api//v1//%61dmin"] {
+        assert_eq!(daemon.get(target).status, 401, "{target}");
+        assert!(daemon.get_with(target, &[&basic("ann:pw")]).ok().starts_with("/api/v1/"), "{target}");
+    }
+    for (target, status) in [
+        ("//host/api", 404),
+        ("/api//v1/ADMIN", 400),
+        ("//api/v1/admin;x", 400),
+        ("/api/v1/x//../admin", 400),
+        ("//api/v1%2Fadmin", 400),
+        ("/\\api/v1/admin", 400),
+    ] {
+        assert_eq!(daemon.get(target).status, status, "{target}");
+    }
+}
+
+#[test]
+fn the_end_of_a_long_path_can_still_change_its_route() {
+    let home = Home::new();
+    let daemon = home.serve(&format!("[site.route.\"/api\"]\nproxy = \"{}\"", application("")));
+    let long = "a".repeat(4000);
+    for end in ["%20", "%2F", ";x", "\\x", "//", "/.x"] {
+        let target = format!("/api/{long}{end}");
+        assert_eq!(daemon.get(&target).ok(), target);
+    }
+    for target in
+        [format!("/api/{long}/../../x"), format!("/api;{long}/x"), format!("/{}api", "./".repeat(2000))]
+    {
+        assert_eq!(daemon.get(&target).status, 400);
+    }
+}
+
+#[test]
+fn a_navigation_with_an_escaped_slash_gets_the_app_behind_its_password() {
+    let home = Home::new();
+    home.write("users", USERS);
+    home.put("index.html", "shell");
+    home.write("admin/index.html", "admin");
+    let daemon =
+        home.serve(&format!("spa = true\n[site.route.\"/admin\"]\ndir = \"admin\"\nspa = true\n{PASSWORD}"));
+    let navigate = |target, more: &str| {
+        daemon.get_with(target, &["Accept: text/html", "Sec-Fetch-Mode: navigate", more])
+    };
+    assert_eq!(
+        ["/branch/a%2Fb", "/admin%2Findex.html"].map(|target| navigate(target, "A: b").ok()),
+        ["shell"; 2]
+    );
+    assert_eq!(navigate("/admin/a%2Fb", "A: b").status, 401);
+    assert_eq!(navigate("/admin/a%2Fb", &basic("ann:pw")).ok(), "admin");
+}
+
+#[test]
+fn serve_on_loopback_answers_only_to_local_names_and_to_those_given() {
+    let home = Home::new();
+    home.put("a", "");
+    let mut command = Command::new(PROGRAM);
+    command.arg("serve").arg(home.path("www")).args(["--listen", "127.0.0.1:0", "--host", "*.dev.example"]);
+    command.args(["--proxy", &format!("/api={}/", application(""))]);
+    let mut server = Running::start(command);
+    let address = server.addresses("Serving on")[0];
+    let get = |target, host: &str| support::get(address, target, &[&format!("Host: {host}")]);
+    for target in ["/a", "/api"] {
+        for host in [
+            "localhost:1",
+            "LOCALHOST.",
+            "app.localhost",
+            "127.0.0.1",
+            "192.0.2.1:80",
+            "[::1]:80",
+            "a.dev.example",
+        ] {
+            assert_eq!(get(target, host).status, 200, "{host}");
+        }
+        for host in ["rebound.example", "localhost.example", "127.0.0.1.example", "notlocalhost"] {
+            let reply = get(target, host);
+            assert!(reply.status == 421 && reply.text().contains("--host"), "{host}");
+        }
+    }
 }

@@ -16,6 +16,7 @@ mod net;
 mod observed;
 mod reactor;
 mod ring;
+mod router;
 mod server;
 #[path = "../support/mod.rs"]
 mod support;

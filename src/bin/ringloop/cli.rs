@@ -7,7 +7,14 @@ use std::path::PathBuf;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
 use clap_complete::Shell;
 
-use crate::config::{At, Config, Listen, LogFormat, LogTarget, Route, Site, Source, Upstream, Workers};
+use crate::config::{At, Host, Listen, LogTarget, Upstream, Workers};
+use crate::features::access_log::LogFormat;
+use crate::features::dir::DirKeys;
+use crate::features::local::LocalHosts;
+use crate::features::proxy::ProxyKeys;
+use crate::plan::Config;
+use crate::route::RouteKeys;
+use crate::site::SiteKeys;
 
 /// A web server on io_uring whose event loops never block
 #[derive(Parser)]
@@ -69,6 +76,10 @@ pub struct Serve {
     /// Where to listen; port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
     listen: Listen,
+    /// A name to answer to, besides localhost and IP addresses; may be repeated. On a loopback address, or
+    /// once one is given, other names are refused
+    #[arg(long, value_name = "NAME")]
+    host: Vec<Host>,
     /// How many event loops to run [default: one for each CPU]
     #[arg(long, value_name = "N")]
     workers: Option<Workers>,
@@ -89,23 +100,38 @@ fn proxy_route(text: &str) -> Result<(String, Upstream), String> {
 }
 
 impl Serve {
-    pub fn into_source(self) -> Source {
-        let route =
-            Route { dir: Some(At::nowhere(self.dir)), spa: self.spa, list: self.list, ..Route::default() };
-        let mut route = BTreeMap::from([(At::nowhere("/".into()), At::nowhere(route).into())]);
+    pub fn into_config(self) -> Config {
+        let dir = DirKeys {
+            dir: Some(At::nowhere(self.dir)),
+            spa: self.spa,
+            list: self.list,
+            ..DirKeys::default()
+        };
+        let mut route =
+            BTreeMap::from([(At::nowhere("/".into()), Box::new(RouteKeys { dir, ..RouteKeys::default() }))]);
         for (prefix, _) in &self.proxy {
             let upstreams = self.proxy.iter().filter(|other| other.0 == *prefix).map(|other| other.1.clone());
-            let proxy = Route { proxy: Some(At::nowhere(upstreams.collect())), ..Route::default() };
-            route.insert(At::nowhere(prefix.clone()), At::nowhere(proxy).into());
+            let proxy = ProxyKeys {
+                proxy: Some(At::nowhere(upstreams.collect())),
+                strip_prefix: Some(false),
+                ..ProxyKeys::default()
+            };
+            route.insert(At::nowhere(prefix.clone()), Box::new(RouteKeys { proxy, ..RouteKeys::default() }));
         }
-        let site = Site { listen: [self.listen].into_iter().collect(), route, ..Site::default() };
-        Source::built(Config {
+        let is_loopback = self.listen.0.ip().is_some_and(|ip| ip.is_loopback());
+        let site = SiteKeys {
+            listen: [self.listen].into_iter().collect(),
+            local_hosts: (is_loopback || !self.host.is_empty()).then_some(LocalHosts(self.host)),
+            route,
+            ..SiteKeys::default()
+        };
+        Config {
             workers: self.workers,
             access_log: Some(At::nowhere(LogTarget::Stdout)),
             access_log_format: LogFormat::Short,
             site: vec![At::nowhere(site)],
             ..Config::default()
-        })
+        }
     }
 }
 

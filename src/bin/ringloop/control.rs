@@ -1,7 +1,7 @@
 //! Where the control socket is, and the commands that speak HTTP to it.
 //!
 //! Its name comes from the config file's path, so a command finds the server that runs that file even
-//! when the file no longer parses. Its directory lets in only the server's user, and root.
+//! when the file no longer parses. Only the server's user, and root, can connect to it.
 #![expect(clippy::disallowed_methods, reason = "runs before the loops, or without any")]
 
 use std::fs::DirBuilder;
@@ -36,12 +36,12 @@ fn candidates(config: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(places.into_iter().flatten().map(|place| place.join(&name)).collect())
 }
 
-/// Whether nobody else could have put a socket there, or reach one. Only root can make a directory in
-/// `/run`, so whoever owns the service's was meant to.
+/// Whether nobody else could have put a socket there. The group may enter, to reach a site's socket. Only
+/// root can make a directory in `/run`, so whoever owns the service's was meant to.
 fn is_private(directory: &Path) -> bool {
     let owned = |owner| owner == Uid::effective().as_raw() || directory == Path::new(SERVICE_DIRECTORY);
     std::fs::symlink_metadata(directory)
-        .is_ok_and(|found| found.is_dir() && found.mode() & 0o077 == 0 && owned(found.uid()))
+        .is_ok_and(|found| found.is_dir() && found.mode() & 0o027 == 0 && owned(found.uid()))
 }
 
 pub fn listen(config: &Path) -> io::Result<Listener> {
@@ -51,7 +51,7 @@ pub fn listen(config: &Path) -> io::Result<Listener> {
     };
     let socket = candidates(config)?.into_iter().find(|socket| socket.parent().is_some_and(usable));
     let socket = socket.ok_or_else(|| io::Error::other("there is no private directory to put it in"))?;
-    crate::process::bind_patiently(|| Listener::bind_unix_blocking(&socket))
+    crate::process::bind_patiently(|| Listener::bind_unix_with_mode(&socket, |_| 0o600))
 }
 
 /// Sends `request`, a method and a path, and prints the answer.

@@ -11,14 +11,14 @@ use ringloop::handlers::files::{Cache, Files};
 use ringloop::http::{self, Client, ClientResponse, Method};
 use ringloop::net::Listener;
 
-use crate::config::Source;
+use crate::dispatch::Dispatcher;
 use crate::plan::Plan;
-use crate::router::Handlers;
+use crate::route::Handlers;
 
-pub fn run(source: &Source, url: &str, headers: &[String]) -> io::Result<()> {
-    let plan = Plan::new(source, None)?;
+pub fn run(plan: &Plan, url: &str, headers: &[String]) -> io::Result<()> {
+    plan.warnings.iter().try_for_each(|warning| writeln!(io::stdout(), "warning: {warning}"))?;
     let (authority, target) = split(url);
-    let port = choose_port(&plan, authority, if url.starts_with("https:") { 443 } else { 80 })?;
+    let port = choose_port(plan, authority, if url.starts_with("https:") { 443 } else { 80 })?;
     writeln!(io::stdout(), "the listener is {}", plan.ports[port].address)?;
     tracing_subscriber::fmt()
         .with_max_level(tracing::Level::DEBUG)
@@ -38,11 +38,12 @@ pub fn run(source: &Source, url: &str, headers: &[String]) -> io::Result<()> {
             .ok_or_else(|| io::Error::other(format!("{header:?} is not NAME: VALUE")))?;
         request = request.header(name.trim(), value);
     }
-    let (cache, (outcome, ended)) = (Cache::new(plan.cache_bytes)?, std::sync::mpsc::channel());
+    let (cache, (outcome, ended)) = (Cache::new(plan.memory.cache_bytes)?, std::sync::mpsc::channel());
     ringloop::run(|lp| {
-        let router = Handlers::new(Files::new(lp, &cache)).routers(&plan).swap_remove(port);
+        let dispatcher =
+            Dispatcher::for_ports(plan, &Handlers::new(Files::new(lp, &cache))).swap_remove(port);
         let server = http::create_server(move |lp, request, response| match request.header(SECRET_HEADER) {
-            Some(given) if given == secret => router.handle(lp, request, response),
+            Some(given) if given == secret => dispatcher.call(lp, request, response),
             _ => response.send_status(lp, http::StatusCode::FORBIDDEN),
         });
         let finish = move |lp: &mut Loop, response| {

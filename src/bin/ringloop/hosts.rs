@@ -2,9 +2,12 @@
 
 use foldhash::HashMap;
 
-use crate::plan::Port;
+use crate::config::Host;
 
 const MAX_NAME_BYTES: usize = 255;
+
+/// The number of each host's site. `None` stands for any other host.
+pub type SitesByHost = HashMap<Option<Host>, usize>;
 
 pub struct Hosts<T> {
     /// A wildcard's key starts with its dot.
@@ -13,10 +16,10 @@ pub struct Hosts<T> {
 }
 
 impl<T> Hosts<T> {
-    pub fn new(port: &Port, of_site: impl Fn(usize) -> T) -> Self {
+    pub fn new(sites: &SitesByHost, of_site: impl Fn(usize) -> T) -> Self {
         let named =
-            port.sites.iter().filter_map(|(host, &site)| Some((host.as_ref()?.0[..].into(), of_site(site))));
-        Self { named: named.collect(), other: port.sites.get(&None).map(|&site| of_site(site)) }
+            sites.iter().filter_map(|(host, &site)| Some((host.as_ref()?.0[..].into(), of_site(site))));
+        Self { named: named.collect(), other: sites.get(&None).map(|&site| of_site(site)) }
     }
 
     /// The exact name first, then the longest wildcard. The name is not asked for if no site has any.

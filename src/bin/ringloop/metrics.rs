@@ -7,6 +7,8 @@ use ringloop::http::Record;
 use ringloop::{Backend, Stats};
 use serde::Serialize;
 
+use crate::features::tls;
+
 /// The upper bounds of the latency histogram.
 const BUCKET_MICROS: [u64; 12] =
     [100, 250, 1000, 2500, 10_000, 25_000, 100_000, 250_000, 1_000_000, 2_500_000, 10_000_000, 60_000_000];
@@ -49,7 +51,7 @@ pub struct Status {
     pub config: String,
     pub uptime_seconds: u64,
     pub listening: Vec<String>,
-    pub certificates: Vec<crate::certificates::Summary>,
+    pub certificates: Vec<tls::Summary>,
     /// `epoll` if any worker runs on it.
     pub backend: &'static str,
     /// Why io_uring was refused, and the fix.
@@ -66,6 +68,8 @@ pub struct Status {
     pub failed_reloads: u64,
     /// Of the latest reload, if that failed.
     pub reload_error: Option<String>,
+    /// The faults that the config had when it was applied.
+    pub warnings: Vec<String>,
     #[serde(skip)]
     pub samples: Vec<Sample>,
 }
@@ -93,6 +97,7 @@ impl Display for Status {
         writeln!(out, "cache        {} of {}", size(self.cache_bytes), size(self.cache_limit_bytes))?;
         writeln!(out, "access log   {} lines dropped", self.access_log_dropped_lines)?;
         writeln!(out, "reloads      {} applied, {} failed", self.reloads, self.failed_reloads)?;
+        self.warnings.iter().try_for_each(|warning| writeln!(out, "warning      {warning}"))?;
         self.reload_error.as_ref().map_or(Ok(()), |error| writeln!(out, "The last reload failed:\n{error}"))
     }
 }

@@ -1,8 +1,9 @@
-//! The process's descriptors: how many it may have, and getting its listeners.
+//! The process's limits, and getting its listeners.
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::LazyLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -28,6 +29,11 @@ pub fn reserve_descriptors(connections: usize) {
     {
         let _ = nix::unistd::close(copy);
     }
+}
+
+/// Has a write past the limit on a file's size fail, instead of ending the process.
+pub fn survive_file_size_limit() -> io::Result<()> {
+    signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::new(AtomicBool::new(false))).map(drop)
 }
 
 /// Tries for a moment while the address is in use. The kernel takes a killed process's rings apart after

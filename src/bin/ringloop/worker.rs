@@ -13,18 +13,33 @@ use ringloop::http::{self, Record, Server};
 use ringloop::net::{Address, Listener};
 use ringloop::{Callback, Done, Key, Loop, Remote};
 
+use crate::config::Peer;
+use crate::dispatch::Dispatcher;
 use crate::log::{AccessLog, Outlet};
 use crate::metrics::{Sample, Traffic};
 use crate::plan::Plan;
-use crate::router::{Handlers, Router};
+use crate::route::Handlers;
 
 const QUIET_TIME: Duration = Duration::from_secs(5);
+
+/// An address that is no longer listened on keeps its dispatcher, for the connections that are open.
+#[derive(Default)]
+struct Dispatchers(Vec<(Address, Dispatcher)>);
+
+impl Dispatchers {
+    #[inline]
+    fn at(&self, address: &Address) -> &Dispatcher {
+        if let [(_, only)] = &self.0[..] {
+            return only;
+        }
+        &self.0.iter().find(|(known, _)| known == address).expect("planned before it is served").1
+    }
+}
 
 pub struct Worker {
     server: Server,
     handlers: Handlers,
-    /// An address that is no longer listened on keeps its router, for the connections that are open.
-    routers: Rc<RefCell<Vec<(Address, Router)>>>,
+    dispatchers: Rc<RefCell<Dispatchers>>,
     serving: Vec<Address>,
     traffic: Rc<RefCell<Traffic>>,
     log: AccessLog,
@@ -36,34 +51,46 @@ impl Worker {
         if let Some(refusal) = lp.refusal().filter(|_| !REPORTED.swap(true, Relaxed)) {
             tracing::warn!("running on epoll, which costs more CPU: {refusal}");
         }
-        let routers = Rc::<RefCell<Vec<(Address, Router)>>>::default();
-        let table = Rc::clone(&routers);
+        let dispatchers = Rc::<RefCell<Dispatchers>>::default();
+        let table = Rc::clone(&dispatchers);
         let server = http::create_server(move |lp, request, response| {
-            let table = table.borrow();
-            let (_, router) = table
-                .iter()
-                .find(|(address, _)| address == request.listener_address())
-                .expect("routed before served");
-            router.handle(lp, request, response);
+            table.borrow().at(request.listener_address()).call(lp, request, response)
         });
-        let (handlers, log) = (Handlers::new(Files::new(lp, cache)), AccessLog::new(log));
-        let worker = Self { server, handlers, routers, serving: Vec::new(), traffic: Rc::default(), log };
+        let table = Rc::clone(&dispatchers);
+        server.set_refusal_policy(move |address, request| {
+            table.borrow().at(address).header_policy_for(request)
+        });
+        let worker = Self {
+            server,
+            handlers: Handlers::new(Files::new(lp, cache)),
+            dispatchers,
+            serving: Vec::new(),
+            traffic: Rc::default(),
+            log: AccessLog::new(log),
+        };
         Handle { remote: lp.remote(), key: lp.insert(worker) }
     }
 
-    /// `listeners` has one for each of the plan's ports.
-    pub fn apply(&mut self, lp: &mut Loop, plan: &Plan, listeners: &[Listener]) -> io::Result<()> {
-        let addresses = Vec::from_iter(listeners.iter().map(|listener| listener.address().clone()));
-        let mut routers = self.routers.borrow_mut();
-        routers.retain(|(address, _)| !addresses.contains(address));
-        routers.splice(0..0, addresses.iter().cloned().zip(self.handlers.routers(plan)));
+    /// `listeners` has an entry for each of the plan's ports: `None` for an address that this machine lacks.
+    pub fn apply(&mut self, lp: &mut Loop, plan: &Plan, listeners: &[Option<Listener>]) -> io::Result<()> {
+        for (listener, dispatcher) in listeners.iter().zip(Dispatcher::for_ports(plan, &self.handlers)) {
+            if let Some(listener) = listener {
+                let table = &mut self.dispatchers.borrow_mut().0;
+                table.retain(|(address, _)| address != listener.address());
+                table.insert(0, (listener.address().clone(), dispatcher));
+            }
+        }
 
         let mut limits = plan.http_limits;
         limits.connections =
             limits.connections.min(crate::process::connection_room()).div_ceil(plan.workers.get());
         self.server.set_limits(limits);
         self.server.set_client_limits(plan.client_limits.clone());
-        self.server.set_trusted_proxies(plan.trusted_proxies.iter().copied());
+        self.server.set_trusted_proxies(plan.trusted_proxies.iter().filter_map(|peer| match peer {
+            Peer::Network(network) => Some(*network),
+            Peer::Unix => None,
+        }));
+        self.server.trust_unix_peers(plan.trusted_proxies.contains(&Peer::Unix));
         self.log.set_format(plan.access_log.as_ref().map(|(_, format)| *format));
         if plan.access_log.is_some() || plan.metrics.is_some() {
             let (traffic, log) = (Rc::clone(&self.traffic), self.log.clone());
@@ -73,12 +100,14 @@ impl Worker {
             });
         }
 
+        let addresses = listeners.iter().flatten().map(|listener| listener.address().clone()).collect();
         let before = std::mem::replace(&mut self.serving, addresses);
         before
             .iter()
             .filter(|address| !self.serving.contains(address))
             .for_each(|address| self.server.stop_serving(lp, address));
         for (listener, port) in listeners.iter().zip(&plan.ports) {
+            let Some(listener) = listener else { continue };
             if !before.contains(listener.address()) {
                 self.server.serve(lp, listener)?;
             }

@@ -5,7 +5,7 @@
 use std::io::{self, Read};
 use std::path::Path;
 
-use crate::error::context;
+use crate::error_context;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_TOKEN_BYTES: usize = 512;
@@ -17,7 +17,7 @@ pub(super) fn read(
     mut take: impl FnMut(&[u8]) -> Result<(), &'static str>,
 ) -> io::Result<Option<String>> {
     let name = format_args!("the {kind} file {}", path.display());
-    let content = content(path).map_err(|error| context(error, format_args!("cannot use {name}")))?;
+    let content = content(path).map_err(|error| error_context(error, format_args!("cannot use {name}")))?;
     let lines = content.trim_prefix("\u{feff}".as_bytes()).split(|&byte| byte == b'\n');
     let lines = lines.flat_map(|line| line.trim_ascii_end().split(|&byte| byte == b'\r'));
     let mut bad_lines = lines.map(<[u8]>::trim_ascii).zip(1..).filter_map(|(line, number)| {

@@ -7,11 +7,10 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::realm::Realm;
-use crate::error::{context, is_shortage};
-use crate::handlers::fail;
+use crate::handlers::failure::fail;
 use crate::handlers::latecomers::Latecomers;
-use crate::http::{Request, Response, SavedRequest, StatusCode};
-use crate::{Lane, Loop};
+use crate::http::{Next, Request, Response, SavedRequest, StatusCode};
+use crate::{Lane, Loop, error_context, is_shortage};
 
 const TRUSTED_FOR: Duration = Duration::from_secs(1);
 const MAX_REMEMBERED: usize = 10_000;
@@ -46,6 +45,31 @@ impl Default for Auth {
 }
 
 impl Auth {
+    /// Makes a layer that [guards](Self::guard) a service with `realm`.
+    ///
+    /// ```no_run
+    /// use ringloop::handlers::auth::{Auth, Realm};
+    /// use ringloop::http::{Next, Route, Router};
+    ///
+    /// let password = Auth::default().layer(Realm::new("Staff", "users.htpasswd")?);
+    /// let report = Next::new(|lp, _, response| response.send(lp, "For staff only"));
+    /// let router = Router::new().mount("/report", Route::new(report).layer(password).guarded());
+    /// # std::io::Result::Ok(())
+    /// ```
+    pub fn layer(&self, realm: Realm) -> impl Fn(Next) -> Next + use<> {
+        let auth = self.clone();
+        move |next| {
+            let auth = auth.clone();
+            let realm = realm.clone();
+            Next::new(move |lp, request, response| {
+                let next = next.clone();
+                auth.guard(lp, &realm, request, response, move |lp, request, response| {
+                    next.call(lp, request, response)
+                });
+            })
+        }
+    }
+
     /// Passes the request on to `next` if it has a password or a token of the realm. Otherwise it
     /// is answered: with 401, or with 503 while 256 other passwords wait to be checked.
     pub fn guard(
@@ -58,6 +82,7 @@ impl Auth {
     ) {
         let given = request.header("Authorization").filter(|value| value.len() <= MAX_CREDENTIALS_BYTES);
         let Some(credentials) = given else { return realm.challenge(lp, response) };
+        let response = response.personal();
         let print = realm.fingerprint(credentials);
         if self.0.known.borrow().get(&print).is_some_and(|(_, until)| lp.now() < *until) {
             return next(lp, request, response);
@@ -72,7 +97,7 @@ impl Auth {
             let this = self.clone();
             let realm = realm.clone();
             lp.offload_in(lane, check, move |lp, verdict| {
-                let verdict = verdict.map_err(|error| context(error, "cannot check credentials"));
+                let verdict = verdict.map_err(|error| error_context(error, "cannot check credentials"));
                 this.checked(lp, &realm, print, first, verdict.flatten())
             });
         }

@@ -9,10 +9,11 @@ use std::path::{Path, PathBuf};
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
-use super::Config;
+use super::hints;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -58,7 +59,7 @@ impl<T: JsonSchema> JsonSchema for At<T> {
     }
 }
 
-impl PartialEq for At<String> {
+impl<T: PartialEq> PartialEq for At<T> {
     fn eq(&self, other: &Self) -> bool {
         self.value == other.value
     }
@@ -78,19 +79,15 @@ impl Ord for At<String> {
     }
 }
 
-/// A config, with the file that it came from.
+/// The file that a config came from.
+#[derive(Default)]
 pub struct Source {
-    pub config: Config,
     /// Absolute. `None` for a config that was built from the command line.
     pub path: Option<PathBuf>,
     text: String,
 }
 
 impl Source {
-    pub fn built(config: Config) -> Self {
-        Self { config, path: None, text: String::new() }
-    }
-
     #[expect(clippy::disallowed_methods, reason = "runs before the loops, or off them")]
     pub fn read(path: &Path) -> io::Result<Self> {
         let (path, mut text) = (std::path::absolute(path)?, String::new());
@@ -102,15 +99,14 @@ impl Source {
                 "it is not UTF-8; save it in that encoding".into()
             }
             Err(error) => error.to_string(),
-            Ok(_) => return Self { config: Config::default(), path: Some(path), text }.parse(),
+            Ok(_) => return Ok(Self { path: Some(path), text }),
         };
         Err(io::Error::other(format!("cannot read {}: {problem}", path.display())))
     }
 
-    fn parse(mut self) -> io::Result<Self> {
-        self.config = toml::from_str(&self.text)
-            .map_err(|error| self.report(error.span(), &suggest(error.message())))?;
-        Ok(self)
+    pub fn parse<Config: DeserializeOwned>(&self) -> io::Result<Config> {
+        toml::from_str(&self.text)
+            .map_err(|error| self.report(error.span(), &hints::explain::<Config>(error.message())))
     }
 
     pub fn name(&self) -> Cow<'_, str> {
@@ -125,6 +121,14 @@ impl Source {
             .map_or_else(|| path.into(), |directory| directory.join(path))
     }
 
+    /// The file and the line of a value.
+    pub fn place<T>(&self, at: &At<T>) -> String {
+        match &at.span {
+            Some(span) => format!("{}:{}", self.name(), self.text[..span.start].matches('\n').count() + 1),
+            None => self.name().into(),
+        }
+    }
+
     pub fn error<T>(&self, at: &At<T>, problem: impl Display) -> io::Error {
         self.report(at.span.clone(), &problem.to_string())
     }
@@ -134,27 +138,5 @@ impl Source {
         let snippet =
             Snippet::source(&self.text).path(self.name()).annotation(AnnotationKind::Primary.span(span));
         io::Error::other(Renderer::plain().render(&[Level::ERROR.primary_title(problem).element(snippet)]))
-    }
-}
-
-/// Serde names the unknown word and then all the known ones, each in backticks.
-fn suggest(message: &str) -> String {
-    if message == "invalid type: map, expected a sequence" {
-        return "a site begins with [[site]], in double brackets".into();
-    }
-    let mut words = message.split('`').skip(1).step_by(2);
-    let Some(typed) = words.next().filter(|_| message.starts_with("unknown ")) else { return message.into() };
-    let kind = if message.starts_with("unknown field") { "key" } else { "value" };
-    if kind == "key"
-        && toml::from_str::<Config>(&format!("{typed} = [[]]"))
-            .is_err_and(|error| !error.message().contains("unknown"))
-    {
-        return format!("`{typed}` belongs at the top of the file, before the first [table]");
-    }
-    let likeness = |known: &str| strsim::jaro_winkler(&typed.to_lowercase(), known);
-    match words.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|nearest| likeness(nearest) > 0.75)
-    {
-        Some(nearest) => format!("unknown {kind} `{typed}`; did you mean `{nearest}`?"),
-        None => message.replacen("field", kind, 1).replacen("variant", kind, 1),
     }
 }

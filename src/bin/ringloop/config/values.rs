@@ -81,7 +81,7 @@ impl Serialize for Size {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Time(pub Duration);
 
 from_text!(Time, "string", "a time of up to a year, with its unit, such as \"90s\" or \"1h\"", |text| {
@@ -152,21 +152,45 @@ from_text!(LogTarget, "string", "a path or \"stdout\"; leave it out for no log",
     path => Some(LogTarget::File(path.into())),
 });
 
-#[derive(Clone, Copy)]
-pub struct Network(pub IpNet);
+impl LogTarget {
+    pub fn into_file(self) -> Option<PathBuf> {
+        match self {
+            Self::Stdout => None,
+            Self::File(path) => Some(path),
+        }
+    }
+}
 
-from_text!(Network, "string", "an IP address or a network, such as \"10.0.0.0/8\"", |text| {
-    text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok().map(Network)
-});
+/// Those at the other end of some connections.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peer {
+    Network(IpNet),
+    /// Any on a Unix socket.
+    Unix,
+}
 
-#[derive(Clone)]
-pub struct Upstream(pub Origin);
+from_text!(
+    Peer,
+    "string",
+    "an IP address, a network such as \"10.0.0.0/8\", or \"unix\"",
+    |text| match text {
+        "unix" | "unix:" => Some(Peer::Unix),
+        _ => text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok().map(Peer::Network),
+    }
+);
+
+#[derive(Clone, PartialEq)]
+pub struct Upstream {
+    pub origin: Origin,
+    /// It was written with a final slash, which in nginx takes the prefix off the path.
+    pub has_slash: bool,
+}
 
 from_text!(
     Upstream,
     "string",
     "a server such as \"http://127.0.0.1:3000\", \"https://example.com\" or \"unix:/run/app.sock\", without a path",
-    |text| text.parse().ok().map(Upstream)
+    |text| Some(Upstream { origin: text.parse().ok()?, has_slash: text.ends_with('/') })
 );
 
 #[derive(Clone, Copy, PartialEq)]
@@ -179,15 +203,6 @@ from_text!(Rate, "string", "a rate, such as \"100/s\", \"600/min\" or \"1000/10s
     let period = format!("{one}{period}").parse::<Time>().ok().filter(|time| !time.0.is_zero())?.0;
     Some(Rate(http::Rate { requests: requests.parse().ok()?, period }))
 });
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Access {
-    /// Any client.
-    Anyone,
-    /// Those who have a token from this file, which has one on each line.
-    TokensFile(PathBuf),
-}
 
 /// In lower case. A wildcard is kept as the dot and what follows it.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -213,8 +228,14 @@ from_text!(
     }
 );
 
+impl fmt::Display for Host {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}{}", if self.0.starts_with('.') { "*" } else { "" }, self.0)
+    }
+}
+
 /// A list. One of one item may be written without its brackets.
-#[derive(Clone, Serialize)]
+#[derive(Clone, PartialEq, Serialize)]
 pub struct List<T>(Vec<T>);
 
 impl<T> Default for List<T> {

@@ -12,8 +12,8 @@ use ringloop::Loop;
 use ringloop::http::{Record, Version};
 use serde::Serialize;
 
-use super::Outlet;
-use crate::config::LogFormat;
+use super::sink::Outlet;
+use crate::features::access_log::LogFormat;
 
 const BATCH_BYTES: usize = 128 << 10;
 const BATCH_TIME: Duration = Duration::from_millis(100);

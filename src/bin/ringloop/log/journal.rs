@@ -8,7 +8,7 @@ use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 
-use super::events::Queue;
+use super::queue::Queue;
 
 /// A socket to the journal, if that is where standard error goes.
 #[expect(clippy::disallowed_methods, reason = "runs before the loops")]

@@ -3,8 +3,10 @@
 mod access;
 mod events;
 mod journal;
+mod queue;
 mod sink;
 
 pub use access::AccessLog;
-pub use events::{flush, set_level, start};
+pub use events::{set_level, start};
+pub use queue::flush;
 pub use sink::{Destination, Outlet, Sink, open};

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use ringloop::{Done, Loop};
 
-use super::{PATIENCE, Supervisor};
+use super::state::{PATIENCE, Supervisor};
 use crate::worker::Worker;
 
 impl Supervisor {

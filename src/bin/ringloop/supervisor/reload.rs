@@ -2,16 +2,15 @@
 //!
 //! All that can fail is done first, off the loop, into a [`Setup`]. Only then does anything change.
 
-use std::cell::{Cell, RefCell};
 use std::io;
-use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use ringloop::{Callback, Done, Loop};
 
-use super::{News, PATIENCE, Phase, Sockets, Supervisor};
-use crate::config::Source;
+use super::sockets::Sockets;
+use super::state::{Outcome, PATIENCE, Phase, Reloads, Supervisor};
+use super::systemd::News;
 use crate::log;
 use crate::plan::Plan;
 
@@ -30,33 +29,6 @@ impl Setup {
         plan.prepare_stores()?;
         Ok(Self { plan: Arc::new(plan), sockets, access_log })
     }
-
-    /// Blocks.
-    fn again(config: &Path, running: &Plan, sockets: &Sockets) -> io::Result<Self> {
-        let plan = Plan::new(&Source::read(config)?, Some(running))?;
-        let fixed = [
-            ("workers", plan.workers != running.workers),
-            ("cache_size", plan.cache_bytes != running.cache_bytes),
-            ("backend", plan.backend != running.backend),
-        ];
-        match fixed.into_iter().find(|(_, changed)| *changed) {
-            Some((key, _)) => Err(io::Error::other(format!("`{key}` has changed, and that needs a restart"))),
-            None => Self::new(plan, sockets),
-        }
-    }
-}
-
-/// What is serving now, or why nothing has changed.
-type Outcome = Result<String, String>;
-
-#[derive(Default)]
-pub struct Reloads {
-    running: Cell<bool>,
-    /// Those who asked after the running one had read the file. One more reload serves them all.
-    next: RefCell<Vec<Done<Outcome>>>,
-    pub applied: Cell<u64>,
-    pub failed: Cell<u64>,
-    pub last_error: RefCell<Option<String>>,
 }
 
 impl Supervisor {
@@ -67,6 +39,10 @@ impl Supervisor {
             return done(lp, Err(error));
         }
         log::set_level(plan.log_level);
+        for warning in &plan.warnings {
+            tracing::warn!("{warning}");
+        }
+        ringloop::stream::set_budget(plan.memory.buffer_bytes);
         self.plan.replace(Arc::clone(&plan));
         self.sockets.replace(sockets);
         // A log that is turned off stays open until the workers have sent their last lines.
@@ -97,11 +73,11 @@ impl Supervisor {
 
     fn reload_now(self: Rc<Self>, lp: &mut Loop) {
         let askers = self.reloads.next.take();
-        let (config, running, sockets) =
-            (self.config.clone().unwrap_or_default(), self.plan(), self.sockets.borrow().clone());
+        let running = self.plan();
+        let sockets = self.sockets.borrow().clone();
         self.tell_unless_stopping(lp, News::Reloading);
         lp.offload(
-            move || Setup::again(&config, &running, &sockets),
+            move || Setup::new(running.reread()?, &sockets),
             move |lp, setup| match setup.flatten() {
                 _ if self.phase.get() != Phase::Serving => {
                     self.reloaded(lp, askers, Err("the server is stopping".into()))
@@ -112,7 +88,12 @@ impl Supervisor {
                     Err(format!("{error}\nNothing was applied; the old config goes on serving.")),
                 ),
                 Ok(setup) => Rc::clone(&self).apply(lp, setup, |lp, applied| {
-                    let outcome = applied.map(|()| self.plan().summary());
+                    let outcome = applied.map(|()| {
+                        let plan = self.plan();
+                        plan.warnings
+                            .iter()
+                            .fold(plan.summary(), |text, warning| format!("{text}\nwarning: {warning}"))
+                    });
                     self.reloaded(
                         lp,
                         askers,

@@ -1,6 +1,7 @@
 //! The listening sockets that a plan needs: kept from the last plan, passed by systemd, or bound anew.
 
 use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use ringloop::net::{Address, Listener};
@@ -8,12 +9,14 @@ use ringloop::net::{Address, Listener};
 use crate::plan::Plan;
 use crate::process::bind_patiently;
 
+const GROUP_MAY_CONNECT: u32 = 0o060;
+
 #[derive(Clone, Default)]
 pub struct Sockets {
     /// These are never closed, since they could not be had again.
     inherited: Vec<Listener>,
-    /// By the address as the config has it, which may say port 0.
-    open: Vec<(Address, Listener)>,
+    /// By the address as the config has it, which may say port 0. `None` for an IPv6 address that this machine lacks.
+    open: Vec<(Address, Option<Listener>)>,
 }
 
 impl Sockets {
@@ -38,44 +41,80 @@ impl Sockets {
     /// It blocks, and leaves `self` as it is.
     pub fn for_plan(&self, plan: &Plan) -> io::Result<Self> {
         let wanted = Vec::from_iter(plan.ports.iter().map(|port| &port.address).chain(&plan.metrics));
-        let obtain = |(index, &address): (usize, &&Address)| {
-            if wanted[..index].contains(&address) && address.tcp().is_none_or(|tcp| tcp.port() != 0) {
+        let mut open = Vec::new();
+        let mut lacking = Vec::new();
+        for (index, &address) in wanted.iter().enumerate() {
+            let earlier = wanted[..index].iter().filter(|&&other| other == address).count();
+            if earlier > 0 && address.tcp().is_none_or(|tcp| tcp.port() != 0) {
                 return Err(io::Error::other(format!(
                     "`metrics` needs an address of its own, and a site has {address}"
                 )));
             }
-            let earlier = wanted[..index].iter().filter(|&&other| other == address).count();
-            let kept = self
-                .open
-                .iter()
-                .filter(|(known, _)| known == address)
-                .nth(earlier)
-                .map(|(_, listener)| listener);
-            let passed = self.inherited.iter().find(|listener| listener.address() == address);
-            Ok((
-                address.clone(),
-                kept.or(passed).cloned().map_or_else(
-                    || {
-                        bind_patiently(|| bind(address, &wanted))
-                            .map_err(|error| self.explain(address, error))
-                    },
-                    Ok,
-                )?,
-            ))
-        };
-        let open = wanted.iter().enumerate().map(obtain).collect::<io::Result<_>>()?;
-        for unused in self.inherited.iter().filter(|listener| !wanted.contains(&listener.address())) {
+            let before = self.open.iter().filter(|(known, _)| known == address).nth(earlier);
+            // A reload that brings in an address is told if it cannot be had.
+            let may_be_lacking = self.open.is_empty() || before.is_some();
+            let listener = match before
+                .and_then(|(_, kept)| kept.clone())
+                .map_or_else(|| self.obtain(address, &wanted), Ok)
+            {
+                Ok(listener) => Some(listener),
+                Err(error) if may_be_lacking && lacks_ipv6(address, &error) => {
+                    lacking.push(error);
+                    None
+                }
+                Err(error) => return Err(self.explain(address, error)),
+            };
+            open.push((address.clone(), listener));
+        }
+        if open[..plan.ports.len()].iter().all(|(_, listener)| listener.is_none()) {
+            return Err(self.explain(wanted[0], lacking.swap_remove(0)));
+        }
+        for error in lacking {
+            tracing::warn!("{error}; going on without it until a reload");
+        }
+        let used = Vec::from_iter(open.iter().filter_map(|(_, listener)| Some(listener.as_ref()?.address())));
+        for unused in self.inherited.iter().filter(|listener| !used.contains(&listener.address())) {
             tracing::warn!("systemd listens on {} for us, but no site has that address", unused.address());
         }
         Ok(Self { inherited: self.inherited.clone(), open })
+    }
+
+    /// Takes systemd's socket for `address`, or binds one. `[::]` means all addresses, so without IPv6 it is `0.0.0.0`.
+    fn obtain(&self, address: &Address, all: &[&Address]) -> io::Result<Listener> {
+        if let Some(passed) = self.inherited.iter().find(|listener| listener.address() == address) {
+            return Ok(passed.clone());
+        }
+        let tcp = match address {
+            Address::Unix(path) => {
+                return bind_patiently(|| {
+                    Listener::bind_unix_with_mode(path, |mode| mode | GROUP_MAY_CONNECT)
+                });
+            }
+            Address::Tcp(tcp) => *tcp,
+        };
+        let has_own_ipv4 = all
+            .iter()
+            .filter_map(|other| other.tcp())
+            .any(|other| other.is_ipv4() && other.port() == tcp.port());
+        match bind_patiently(|| if has_own_ipv4 { Listener::bind_v6_only(tcp) } else { Listener::bind(tcp) })
+        {
+            Err(error) if lacks_ipv6(address, &error) && tcp.ip().is_unspecified() && !has_own_ipv4 => {
+                let ipv4 = Address::Tcp(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), tcp.port()));
+                tracing::warn!("this machine has no IPv6, so {ipv4} stands in for {address}");
+                self.obtain(&ipv4, all)
+            }
+            bound => bound,
+        }
     }
 
     fn explain(&self, address: &Address, error: io::Error) -> io::Error {
         let port = |address: &Address| address.tcp().map(|tcp| tcp.port());
         let same_port =
             |listener: &&Listener| port(address).is_some() && port(listener.address()) == port(address);
-        let (passed, ours) =
-            (self.inherited.iter().find(same_port), self.open.iter().map(|open| &open.1).find(same_port));
+        let (passed, ours) = (
+            self.inherited.iter().find(same_port),
+            self.open.iter().flat_map(|open| &open.1).find(same_port),
+        );
         let fix = match (error.kind(), passed, ours) {
             (io::ErrorKind::AddrInUse, Some(passed), _) => {
                 format!("; the socket unit has {}, so write just that", passed.address())
@@ -93,27 +132,18 @@ impl Sockets {
         io::Error::new(error.kind(), format!("{error}{fix}"))
     }
 
-    /// One for each of the plan's ports.
-    pub fn sites(&self, plan: &Plan) -> Vec<Listener> {
+    /// An entry for each of the plan's ports.
+    pub fn sites(&self, plan: &Plan) -> Vec<Option<Listener>> {
         self.open.iter().take(plan.ports.len()).map(|(_, listener)| listener.clone()).collect()
     }
 
     pub fn metrics(&self, plan: &Plan) -> Option<&Listener> {
-        self.open.get(plan.ports.len()).map(|(_, listener)| listener)
+        self.open.get(plan.ports.len()).and_then(|(_, listener)| listener.as_ref())
     }
 }
 
-fn bind(address: &Address, all: &[&Address]) -> io::Result<Listener> {
-    match address {
-        Address::Unix(path) => Listener::bind_unix_blocking(path),
-        Address::Tcp(tcp)
-            if all
-                .iter()
-                .filter_map(|other| other.tcp())
-                .any(|other| other.is_ipv4() && other.port() == tcp.port()) =>
-        {
-            Listener::bind_v6_only(*tcp)
-        }
-        Address::Tcp(tcp) => Listener::bind(*tcp),
-    }
+/// Whether binding `address` failed since the machine has no IPv6, or not that address of it.
+fn lacks_ipv6(address: &Address, error: &io::Error) -> bool {
+    address.tcp().is_some_and(|tcp| tcp.is_ipv6())
+        && matches!(ringloop::os_error(error), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL))
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use ringloop::Loop;
 
-use super::{News, Phase, Sockets, Supervisor};
+use super::sockets::Sockets;
+use super::state::{Phase, Supervisor};
+use super::systemd::News;
 
 /// Something that has asked for `/healthz` within this time is taken to be a balancer.
 const POLLED_WITHIN: Duration = Duration::from_secs(30);
@@ -35,7 +37,7 @@ impl Supervisor {
 
     fn drain(self: Rc<Self>, lp: &mut Loop) {
         if self.phase.replace(Phase::Draining) != Phase::Draining {
-            if self.config.is_some() {
+            if self.plan().path.is_some() {
                 tracing::info!("stopping");
             }
             self.sockets.replace(Sockets::default());

@@ -1,15 +1,15 @@
-//! The operator's two servers: the control socket, and the address for `/metrics` and `/healthz`.
+//! The server for `/metrics` and `/healthz`, and the status that it gathers from the workers.
 
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
 use ringloop::Loop;
-use ringloop::http::{self, Method, Request, Response, StatusCode};
+use ringloop::http::{self, Request, Response, StatusCode};
 use ringloop::net::Listener;
 
-use super::{Phase, Supervisor, url};
-use crate::certificates::{self, Summary};
+use super::state::{Phase, Supervisor, url};
+use crate::features::tls::Summary;
 use crate::metrics::{Sample, Status};
 
 /// Short, since a balancer or a scraper is waiting.
@@ -18,10 +18,6 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_CONNECTIONS: usize = 64;
 
 impl Supervisor {
-    pub(super) fn serve_control(self: &Rc<Self>, lp: &mut Loop, listener: &Listener) -> io::Result<()> {
-        self.server(Self::control).serve(lp, listener)
-    }
-
     pub(super) fn serve_metrics(
         self: &Rc<Self>,
         lp: &mut Loop,
@@ -42,29 +38,15 @@ impl Supervisor {
         Ok(())
     }
 
-    fn server(self: &Rc<Self>, handle: fn(&Rc<Self>, &mut Loop, &Request<'_>, Response)) -> http::Server {
+    pub(super) fn server(
+        self: &Rc<Self>,
+        handle: fn(&Rc<Self>, &mut Loop, &Request<'_>, Response),
+    ) -> http::Server {
         let (this, mut limits) = (Rc::clone(self), http::Limits::default());
         let server = http::create_server(move |lp, request, response| handle(&this, lp, &request, response));
         limits.connections = MAX_CONNECTIONS;
         server.set_limits(limits);
         server
-    }
-
-    fn control(self: &Rc<Self>, lp: &mut Loop, request: &Request<'_>, response: Response) {
-        match (request.method(), request.path()) {
-            (&Method::GET, "/status") => self.send_full_status(lp, response, |status| status.to_string()),
-            (&Method::GET, "/status.json") => {
-                self.send_full_status(lp, response, |status| format!("{:#}\n", serde_json::json!(status)))
-            }
-            (&Method::POST, "/reload") => self.reload(
-                lp,
-                Box::new(|lp, outcome| match outcome {
-                    Ok(summary) => response.send(lp, format!("Reloaded: {summary}\n")),
-                    Err(error) => response.status(StatusCode::CONFLICT).send(lp, error),
-                }),
-            ),
-            _ => response.send_status(lp, StatusCode::NOT_FOUND),
-        }
     }
 
     fn monitor(self: &Rc<Self>, lp: &mut Loop, request: &Request<'_>, response: Response) {
@@ -86,16 +68,8 @@ impl Supervisor {
         }
     }
 
-    fn send_full_status(self: &Rc<Self>, lp: &mut Loop, response: Response, show: fn(&Status) -> String) {
-        let (this, plan) = (Rc::clone(self), self.plan());
-        let send = move |lp: &mut Loop, found: io::Result<_>| {
-            this.send_status(lp, response, found.unwrap_or_default(), show)
-        };
-        lp.offload(move || certificates::summaries(&plan), send);
-    }
-
     /// A worker that is stuck makes it a 503.
-    fn send_status(
+    pub(super) fn send_status(
         self: &Rc<Self>,
         lp: &mut Loop,
         response: Response,
@@ -118,7 +92,7 @@ impl Supervisor {
             version: env!("CARGO_PKG_VERSION"),
             pid: std::process::id(),
             state: if self.phase.get() == Phase::Serving { "serving" } else { "stopping" },
-            config: self.config.as_ref().map(|path| path.display().to_string()).unwrap_or_default(),
+            config: self.plan().path.as_ref().map(|path| path.display().to_string()).unwrap_or_default(),
             uptime_seconds: self.started.elapsed().as_secs(),
             listening: self.urls(),
             certificates,
@@ -133,12 +107,13 @@ impl Supervisor {
             requests: samples.iter().map(|sample| sample.requests).sum(),
             stalls: samples.iter().map(|sample| sample.stats.stalls).sum(),
             cache_bytes: self.cache.size(),
-            cache_limit_bytes: self.plan().cache_bytes,
+            cache_limit_bytes: self.plan().memory.cache_bytes,
             cache_loads: self.cache.loads(),
             access_log_dropped_lines: self.access_log.dropped_lines(),
             reloads: self.reloads.applied.get(),
             failed_reloads: self.reloads.failed.get(),
             reload_error: self.reloads.last_error.borrow().clone(),
+            warnings: self.plan().warnings.iter().map(ToString::to_string).collect(),
             samples,
         }
     }
