@@ -133,6 +133,8 @@ impl Drop for Duplex {
 impl Protocol for Duplex {
     fn received(self: Rc<Self>, lp: &mut Loop, input: Input<'_>) {
         self.feed.push(input.keep(input.bytes));
+        // A bare stream may go quiet at any point, and must not hold a large buffer then.
+        self.link.expect_little(lp);
         if self.feed.is_full() {
             self.settle(lp);
         }
