@@ -101,7 +101,8 @@ impl Connection {
         self.send("GET", target, &[], &[]).unwrap()
     }
 
-    /// Sends `call`'s body, or the bytes of its tunnel, until the server takes no more.
+    /// Sends `call`'s body, or the bytes of its tunnel, until the server takes no more. After that the
+    /// client can only [leave](Self::leave).
     pub fn flood(&self, call: &mut Call) {
         let piece = vec![0; 64 << 10];
         match self.session {

@@ -50,7 +50,7 @@ impl Socket {
     pub fn sip(&self, count: usize) -> io::Result<()> {
         let mut bytes = vec![0; count];
         self.await_input(PATIENCE);
-        let received = (&*self.stream).read(&mut bytes)?;
+        let received = uninterrupted(|| (&*self.stream).read(&mut bytes))?;
         self.sipped.borrow_mut().extend(&bytes[..received]);
         (received > 0).ok_or(io::ErrorKind::UnexpectedEof.into())
     }
@@ -72,8 +72,11 @@ impl Socket {
         self.stream.set_nonblocking(true).unwrap();
     }
 
+    /// Reads give up too, since rustls turns to reading when it cannot write.
     pub fn give_up_on_stalled_writes(&self) {
-        self.stream.set_write_timeout(Some(Duration::from_millis(100))).unwrap();
+        let patience = Duration::from_millis(100);
+        self.stream.set_write_timeout(Some(patience)).unwrap();
+        self.set_patience(patience);
     }
 
     pub fn reset_on_close(&self) {
@@ -81,16 +84,26 @@ impl Socket {
     }
 }
 
+/// A socket with a timeout is interrupted even by the work that a closed ring leaves for its thread.
+fn uninterrupted(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
+}
+
 impl Read for Socket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut sipped = self.sipped.borrow_mut();
-        if sipped.is_empty() { (&*self.stream).read(buffer) } else { sipped.read(buffer) }
+        if sipped.is_empty() { uninterrupted(|| (&*self.stream).read(buffer)) } else { sipped.read(buffer) }
     }
 }
 
 impl Write for Socket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        (&*self.stream).write(bytes)
+        uninterrupted(|| (&*self.stream).write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
