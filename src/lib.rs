@@ -29,7 +29,6 @@ mod buf;
 mod error;
 pub mod flow;
 pub mod fs;
-#[cfg(any(feature = "auth", feature = "files", feature = "proxy"))]
 pub mod handlers;
 pub mod http;
 pub mod net;

@@ -32,9 +32,12 @@ mod connect;
 mod keepalive;
 mod link;
 mod listener;
+#[cfg(not(feature = "tls"))]
+pub(crate) mod no_tls;
 mod proxy_header;
 mod spread;
 mod stream;
+#[cfg(feature = "tls")]
 pub mod tls;
 mod udp;
 
@@ -42,5 +45,7 @@ pub use address::Address;
 pub use connect::{connect, resolve};
 pub(crate) use link::{Link, Protocol};
 pub use listener::Listener;
+#[cfg(not(feature = "tls"))]
+pub(crate) use no_tls as tls;
 pub use stream::Stream;
 pub use udp::UdpSocket;

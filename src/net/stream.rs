@@ -15,7 +15,7 @@ use crate::stream::{self, Feed, Reader, Sink, Writer};
 /// A write completes at once while less than this is unsent.
 const MAX_BACKLOG_BYTES: usize = 128 << 10;
 
-/// A TCP or Unix connection, plain or with [TLS](super::tls). Dropping it closes it.
+/// A TCP or Unix connection, plain or with TLS. Dropping it closes it.
 pub struct Stream {
     link: Rc<Link>,
 }
@@ -25,6 +25,7 @@ impl Stream {
         Self { link }
     }
 
+    #[cfg(feature = "tls")]
     pub(super) fn secured(self, session: super::tls::Session) -> Self {
         self.link.secure(session);
         self

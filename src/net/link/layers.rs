@@ -50,6 +50,7 @@ impl Link {
         self.peer.set(Some(Box::new(Peer::Announcing(Vec::new()))));
     }
 
+    #[cfg(feature = "tls")]
     pub(in crate::net) fn secure(&self, session: Session) {
         self.tls.set(Some(Box::new(session)));
     }
