@@ -17,6 +17,7 @@ mod observed;
 mod reactor;
 mod ring;
 mod router;
+mod seam;
 mod server;
 #[path = "../support/mod.rs"]
 mod support;
