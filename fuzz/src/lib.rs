@@ -3,87 +3,124 @@
 #[allow(dead_code, reason = "only the parsing is used")]
 #[path = "../../src/buf.rs"]
 mod buf;
+#[allow(dead_code, reason = "only the parsing is used")]
+#[path = "../../src/error.rs"]
+mod error;
 #[allow(dead_code, unused_imports, reason = "only the parsing is used")]
 #[path = "../../src/proto/mod.rs"]
 mod proto;
 #[path = "../../src/net/proxy_header.rs"]
 mod proxy_header;
+#[path = "../../src/handlers/files/range.rs"]
+mod range;
 
-use proto::h1::{self, Decoder, Framing, HeadLimits, Scan, Scanner};
+/// What `range` takes from the library's public API.
+mod http {
+    pub use crate::proto::{decimal, list as members};
+}
+
+use std::slice::Chunks;
+
+use proto::h1::{self, Decoder, HeadLimits, Scan, Scanner};
 use proto::h2::{self, Event, hpack};
 use proto::path::CleanPath;
-use proto::range::{self, Selection};
+use range::Selection;
+
+/// What the server announces.
+const MAX_STREAMS: usize = 128;
 
 const LIMITS: HeadLimits = HeadLimits { line_bytes: 200, head_bytes: 1000, fields: 40 };
 
 /// The first byte of `input` says how to cut the rest, which must make no difference to `read`.
-fn however_cut<T: PartialEq + std::fmt::Debug>(input: &[u8], read: impl Fn(std::slice::Chunks<'_, u8>) -> T) {
+fn however_cut<T: PartialEq + std::fmt::Debug>(input: &[u8], read: impl Fn(Chunks<'_, u8>) -> T) {
     if let [size, rest @ ..] = input {
         assert_eq!(read(rest.chunks(usize::MAX)), read(rest.chunks(usize::from(*size) + 1)));
     }
 }
 
 fn assert_one_line(name: &str, value: &[u8]) {
-    assert!(
-        proto::TOKEN.contains_all(name.as_bytes()) && value.iter().all(|&byte| proto::is_field_text(byte))
-    );
+    assert!(proto::TOKEN.contains_all(name.as_bytes()) && proto::is_field_value(value));
 }
 
-/// Writes down what a stream of messages says. `head` reads one head.
-fn messages(
-    pieces: std::slice::Chunks<'_, u8>,
-    head: impl Fn(&[u8], usize, usize) -> Result<(String, Framing), h1::Error>,
-) -> (Vec<u8>, Result<(), h1::Error>) {
-    let (mut said, mut pending, mut scanner, mut body) =
-        (Vec::new(), Vec::new(), Scanner::default(), None::<Decoder>);
-    let outcome = pieces.into_iter().try_for_each(|piece| {
+/// Writes down the start of `input` that is a part of `body`, and any trailers. `body` is taken when it ends.
+fn read_body(body: &mut Option<Decoder>, input: &mut &[u8], said: &mut Vec<u8>) -> Result<(), h1::Error> {
+    while let Some(decoder) = body.as_mut().filter(|decoder| !decoder.is_done() && !input.is_empty()) {
+        said.extend(decoder.decode(input)?);
+    }
+    if let Some(trailers) = body.take_if(|body| body.is_done()).and_then(|body| body.trailers()) {
+        trailers.iter().for_each(|(name, value)| assert_one_line(name, value));
+        said.extend(trailers.as_lines());
+    }
+    Ok(())
+}
+
+/// Writes down what a stream of requests says.
+fn requests(pieces: Chunks<'_, u8>, said: &mut Vec<u8>) -> Result<(), h1::Error> {
+    let mut pending = Vec::new();
+    let mut scanner = Scanner::default();
+    let mut body = None;
+    for piece in pieces {
         pending.extend(piece);
         let mut rest = &pending[..];
-        while !rest.is_empty() {
-            match &mut body {
-                Some(body) => said.extend(body.decode(&mut rest)?),
-                None => match scanner.scan(rest, &LIMITS)? {
-                    Scan::Partial => break,
-                    Scan::EmptyLine => rest = &rest[2..],
-                    Scan::Head { length, first_line, fields } => {
-                        let (text, framing) = head(&rest[..length], first_line, fields)?;
-                        said.extend(text.bytes());
-                        (body, rest) = (Some(Decoder::new(framing, 1000)?), &rest[length..]);
-                    }
-                },
+        loop {
+            read_body(&mut body, &mut rest, said)?;
+            if rest.is_empty() {
+                break;
             }
-            if let Some(trailers) = body.take_if(|body| body.is_done()).and_then(|body| body.trailers()) {
-                trailers.iter().for_each(|(name, value)| assert_one_line(name, value));
-                said.extend(trailers.as_lines());
+            match scanner.scan(rest, &LIMITS)? {
+                Scan::Partial => break,
+                Scan::EmptyLine => rest = &rest[2..],
+                Scan::Head { length, first_line, fields } => {
+                    let framing = h1::with_room(fields, |room| {
+                        let head = h1::RequestHead::parse(&rest[..length], first_line, room)?;
+                        assert!(head.target.starts_with(['/', '*']));
+                        assert!(head.target.bytes().all(|byte| byte > b' '));
+                        head.fields.iter().for_each(|field| assert_one_line(field.name, field.value));
+                        said.extend(format!("{head:?}").bytes());
+                        Ok::<_, h1::Error>(head.framing)
+                    })?;
+                    body = Some(Decoder::new(framing, 1000)?);
+                    rest = &rest[length..];
+                }
             }
         }
         pending = rest.into();
-        Ok(())
-    });
-    (said, outcome)
+    }
+    Ok(())
+}
+
+/// Writes down what a stream of responses says.
+fn responses(pieces: Chunks<'_, u8>, said: &mut Vec<u8>) -> Result<(), h1::Error> {
+    let mut reader = h1::ResponseReader::default();
+    let mut body = None;
+    for mut piece in pieces {
+        loop {
+            read_body(&mut body, &mut piece, said)?;
+            if piece.is_empty() {
+                break;
+            }
+            if let Some(head) = reader.read(&mut piece, &LIMITS)? {
+                head.headers.iter().for_each(|(name, value)| assert_one_line(name, value));
+                said.extend(format!("{head:?}{:?}", head.keep_alive()).bytes());
+                body = Some(Decoder::for_response(head.framing)?);
+            }
+        }
+    }
+    Ok(())
 }
 
 pub fn h1_request(input: &[u8]) {
-    let read = |bytes: &[u8], first_line, count| {
-        h1::with_room(count, |room| {
-            let head = h1::RequestHead::parse(bytes, first_line, room)?;
-            assert!(head.target.starts_with(['/', '*']) && head.target.bytes().all(|byte| byte > b' '));
-            head.fields.iter().for_each(|field| assert_one_line(field.name, field.value));
-            Ok((format!("{head:?}"), head.framing))
-        })
-    };
-    however_cut(input, |pieces| messages(pieces, read));
+    however_cut(input, |pieces| {
+        let mut said = Vec::new();
+        (requests(pieces, &mut said), said)
+    });
 }
 
 pub fn h1_response(input: &[u8]) {
-    let read = |bytes: &[u8], first_line, count| {
-        h1::with_room(count, |room| {
-            let head = h1::ResponseHead::parse(bytes, first_line, room)?;
-            head.fields.iter().for_each(|field| assert_one_line(field.name, field.value));
-            Ok((format!("{head:?}"), head.framing))
-        })
-    };
-    however_cut(input, |pieces| messages(pieces, read));
+    however_cut(input, |pieces| {
+        let mut said = Vec::new();
+        (responses(pieces, &mut said), said)
+    });
 }
 
 /// Answers each request, so that streams also close and windows move.
@@ -91,12 +128,15 @@ pub fn h2(input: &[u8]) {
     however_cut(input, |pieces| {
         let (mut out, mut framer, mut fields) =
             (buf::SendQueue::default(), h2::Framer::default(), hpack::Fields::default());
-        let mut session = h2::Session::<()>::new(out.tail(), LIMITS);
+        let mut session = h2::Session::new(out.tail(), LIMITS);
+        let mut opened = Vec::new();
         let opening: [&[u8]; 2] = [h2::PREFACE, b"\0\0\0\x04\0\0\0\0\0"];
         let outcome = opening.into_iter().chain(pieces).try_for_each(|mut piece| {
             while let Some(frame) = framer.next(&mut piece)? {
+                let id = frame.stream;
                 match session.receive(frame, &mut fields, out.tail())? {
-                    Event::Request { id, .. } => {
+                    Event::Request { .. } => {
+                        opened.push(id);
                         h1::with_room(fields.len(), |room| {
                             let head = h2::RequestHead::parse(&fields, room, LIMITS.line_bytes);
                             head.iter()
@@ -104,21 +144,21 @@ pub fn h2(input: &[u8]) {
                                 .for_each(|field| assert_one_line(field.name, field.value));
                         });
                         session.send_headers(out.tail(), id, false, |out| {
-                            hpack::write_status(out, http::StatusCode::OK)
+                            hpack::write_status(out, ::http::StatusCode::OK)
                         });
-                        session.send_data(
-                            &mut out,
-                            id,
-                            &mut bytes::Bytes::from_static(&[0; 300]),
-                            id % 4 == 1,
-                        );
-                        session.take_finished(id);
+                        let data = bytes::Bytes::from(vec![0; session.send_window(id).min(300)]);
+                        let ends = id % 4 == 1;
+                        session.send_data(&mut out, id, &data, ends);
+                        if ends {
+                            session.close(id);
+                        }
                     }
-                    Event::Data { id, data, .. } => session.release(out.tail(), id, data.len() as u32, true),
-                    Event::Window(15) => session.announce_farewell(out.tail()),
+                    Event::Data { data, .. } => session.credit(out.tail(), id, data.len() as u32),
+                    Event::Window if id == 15 => session.announce_farewell(out.tail()),
                     _ => {}
                 }
-                assert!(session.stream_ids().len() <= h2::MAX_STREAMS);
+                opened.retain(|&id| session.peer_may_send(id));
+                assert!(opened.len() <= MAX_STREAMS);
             }
             Ok::<_, h2::Fatal>(())
         });
