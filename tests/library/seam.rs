@@ -86,6 +86,11 @@ impl Chain {
         let (tell, writers) = mpsc::channel();
         let upstream = Served::new(move |lp: &mut Loop, request: Request<'_>, response: Response| {
             if request.path() == "/stream" {
+                // With work bound to it, a response ends when its client closes, even while it is quiet.
+                let (unused, silent) = ringloop::stream::channel();
+                let work = silent.collect(lp, 0, |_, _| ());
+                lp.insert(unused);
+                response.cancel_if_abandoned(lp, work);
                 let writer = response.stream(lp);
                 return tell.send(lp.insert(writer)).unwrap();
             }
