@@ -177,7 +177,7 @@ fn an_answer_keeps_its_fields_but_for_hops_and_the_configs() {
     let reply = client.head();
     let fields = ["Hop", "X-Frame-Options", "Set-Cookie", "Content-Length", "Cache-Control"]
         .map(|name| reply.header(name));
-    assert_eq!(fields, ["", "DENY", "a, b", "7", "max-age=9"]);
+    assert_eq!(fields, ["", "DENY", "a, b", "7", "private, max-age=9"]);
     for (answer, cache_control) in
         [("204 None\r\nCache-Control: private", "private"), ("404 None\r\nContent-Length: 0", "")]
     {
