@@ -36,9 +36,11 @@ struct Opened {
     tail: OnceLock<u128>,
     /// Set by [`Version::expect_changes`], to whether a write may have been under way.
     restless: OnceLock<bool>,
-    /// The latest stamp that stands for the same bytes, and the name that the file then had.
-    excused: Mutex<Option<(Stamp, Option<OsString>)>>,
+    excused: Mutex<Option<Box<Excused>>>,
 }
+
+/// The latest stamp that stands for the same bytes, and the name that the file then had.
+type Excused = (Stamp, Option<OsString>);
 
 /// What has become of a version.
 #[derive(Clone, Copy, PartialEq)]
@@ -183,9 +185,13 @@ impl Version {
     }
 
     pub(super) async fn hash(&self, io: &Io, range: Range<u64>) -> io::Result<u128> {
-        let mut hasher = XxHash3_128::new();
-        self.scan(io, range, |piece| hasher.write(piece)).await?;
-        Ok(hasher.finish_128())
+        // It is seldom needed, and would make every job's future large.
+        Box::pin(async {
+            let mut hasher = XxHash3_128::new();
+            self.scan(io, range, |piece| hasher.write(piece)).await?;
+            Ok(hasher.finish_128())
+        })
+        .await
     }
 
     /// Notes the first bytes, and with `both_ends` the last, for a long transfer to compare with.
@@ -211,15 +217,17 @@ impl Version {
     /// unless the file was also linked, unlinked, renamed or given other rights, which move that time too.
     pub(super) async fn change(&self, io: &Io) -> io::Result<Change> {
         let now = Stamp::of_file(&self.0.fd)?;
-        if now == self.0.stamp {
-            return Ok(Change::None);
-        } else if now.size > self.0.stamp.size {
+        if now == self.0.stamp { Ok(Change::None) } else { Box::pin(self.judge(io, now)).await }
+    }
+
+    async fn judge(&self, io: &Io, now: Stamp) -> io::Result<Change> {
+        if now.size > self.0.stamp.size {
             return Ok(Change::Grown);
         } else if (now.size, now.modified) != (self.0.stamp.size, self.0.stamp.modified) {
             return Ok(Change::Rewritten);
         }
         let excused = || self.0.excused.lock().expect("nothing panics under it");
-        let known = excused().clone();
+        let known = excused().as_deref().cloned();
         let (last, last_name) =
             known.unwrap_or_else(|| (self.0.stamp, self.0.path.file_name().map(Into::into)));
         if now == last {
@@ -233,7 +241,7 @@ impl Version {
             None => true,
         };
         if has_reason && has_same_head {
-            *excused() = Some((now, name));
+            *excused() = Some(Box::new((now, name)));
             Ok(Change::None)
         } else {
             Ok(Change::Rewritten)

@@ -24,6 +24,9 @@ use super::slots::Ticket;
 
 const IDLE_TIME: Duration = Duration::from_secs(5);
 
+/// So many jobs are begun in one turn. The bytes of more would leave the CPU's cache before they are sent.
+const BATCH_JOBS: usize = 32;
+
 /// Stands for the wait for the bell, which is no task in the table.
 const BELL: TaskId = TaskId::MAX;
 
@@ -123,7 +126,7 @@ impl Shared {
         let mut ready = vec![BELL];
         let mut busy_at = Instant::now();
         loop {
-            while let Some((ticket, job)) = self.queue.pop() {
+            for (ticket, job) in std::iter::from_fn(|| self.queue.pop()).take(BATCH_JOBS) {
                 let running = job.start(FileCalls::on_ring(&ring, tasks.vacant_key()));
                 ready.push(tasks.insert((ticket, running)));
             }

@@ -4,6 +4,7 @@
 #![cfg(feature = "daemon")]
 #![expect(clippy::disallowed_methods, reason = "tests block")]
 
+mod block_device;
 mod browser;
 mod certificates;
 mod clients;

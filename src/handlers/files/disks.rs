@@ -58,9 +58,12 @@ pub(super) struct Ended<J: Job> {
     pub mount: Mount,
 }
 
-/// Is told of a job that has to wait for its turn, so that it can cancel it.
+/// Whoever waits for a job.
 pub(super) trait Waiter<J: Job>: 'static {
-    fn queued(&self, _lp: &mut Loop, _job: OpId) {}
+    /// Returns what is told of the job if that has to wait for its turn, so that it can be cancelled.
+    fn watch_queue(&self) -> impl FnOnce(&mut Loop, OpId) + use<Self, J> {
+        |_, _| ()
+    }
 
     fn ended(self, lp: &mut Loop, ended: io::Result<Ended<J>>);
 }
@@ -135,10 +138,8 @@ impl Disks {
                 job.run(&io, Scope { watcher: &cache.watcher, mounts: &mounts, passage: &passage }).await;
             (result, job, mounts, passage)
         };
-        let waiter = Rc::new(RefCell::new(Some(waiter)));
-        let same_waiter = Rc::clone(&waiter);
+        let watch = waiter.watch_queue();
         let id = disk.run(lp, work, move |lp, ended| {
-            let waiter = same_waiter.take().expect("a job ends once");
             let (result, job, mounts, mut passage) = match ended {
                 Ok(ended) => ended,
                 Err(error) => return waiter.ended(lp, Err(error)),
@@ -155,10 +156,8 @@ impl Disks {
                 }
             }
         });
-        if disk.waiting() > waiting
-            && let Some(waiter) = &*waiter.borrow()
-        {
-            waiter.queued(lp, id);
+        if disk.waiting() > waiting {
+            watch(lp, id);
         }
     }
 }

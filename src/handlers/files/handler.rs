@@ -19,7 +19,7 @@ use super::spa;
 use crate::fs::Contents;
 use crate::handlers::failure::fail;
 use crate::handlers::latecomers::Latecomers;
-use crate::http::{CleanPath, Handler, Method, Next, Request, Response, SavedRequest, StatusCode};
+use crate::http::{CleanPath, Handler, Method, Next, Request, Response, SavedRequest, StatusCode, Version};
 use crate::{Loop, error_context, is_shortage};
 
 const ALLOWED: &str = "GET, HEAD, OPTIONS";
@@ -41,6 +41,12 @@ struct Inner {
 }
 
 type Waiting = (SavedRequest, Response);
+
+/// How a file is asked for, which decides whether it is kept.
+struct Demand {
+    requests: u32,
+    is_zero_copy: bool,
+}
 
 /// A request on its way through the handler.
 struct Call<'a> {
@@ -185,12 +191,14 @@ impl Files {
     #[inline(never)]
     fn await_look_up(&self, lp: &mut Loop, key: Key, Call { root, request, response }: Call<'_>) {
         let requests = self.0.index.cache.demand.add(key.hash, lp.now());
+        let demand =
+            Demand { requests, is_zero_copy: request.version() <= Version::HTTP_11 && !request.is_secure() };
         if let Some(waiting) = self.0.latecomers.join(lp, &key, (request.save(), response)) {
-            self.look_up(lp, root, key, requests, vec![waiting]);
+            self.look_up(lp, root, key, demand, vec![waiting]);
         }
     }
 
-    fn look_up(&self, lp: &mut Loop, root: &Arc<Root>, key: Key, requests: u32, waiting: Vec<Waiting>) {
+    fn look_up(&self, lp: &mut Loop, root: &Arc<Root>, key: Key, demand: Demand, waiting: Vec<Waiting>) {
         let index = &self.0.index;
         self.0.latecomers.job_begins(key.clone());
         let lookup = Lookup {
@@ -198,7 +206,8 @@ impl Files {
             root: Arc::clone(root),
             key: key.clone(),
             caught_up: index.catch_up(lp).is_some(),
-            requests,
+            requests: demand.requests,
+            is_zero_copy: demand.is_zero_copy,
             is_background: false,
             may_keep: false,
         };
@@ -250,7 +259,7 @@ impl Files {
             waiting.append(&mut latecomers);
         } else {
             let requests = index.cache.demand.count(key.hash, lp.now());
-            self.look_up(lp, root, key, requests, latecomers);
+            self.look_up(lp, root, key, Demand { requests, is_zero_copy: job.is_zero_copy }, latecomers);
         }
         index.add(lp, &entry);
         if wants_background {

@@ -45,6 +45,13 @@ pub(super) struct Locator<'a> {
     pub private: Option<Arc<Anchor>>,
 }
 
+/// As [`Path::join`], with one allocation.
+pub(super) fn joined(base: &Path, name: &Path) -> PathBuf {
+    let mut path = PathBuf::with_capacity(base.as_os_str().len() + name.as_os_str().len() + 1);
+    path.extend([base, name]);
+    path
+}
+
 pub(super) fn with_suffix(name: &Path, suffix: &str) -> PathBuf {
     let mut name = name.as_os_str().to_owned();
     name.push(suffix);
@@ -199,13 +206,8 @@ impl<'a> Locator<'a> {
 
     /// Returns `None` if it takes a walk to tell.
     async fn open_directly(&self, name: &Path) -> Result<Option<Opened>, Stop> {
-        let path = || {
-            let base = &self.base().path;
-            let mut path = PathBuf::with_capacity(base.as_os_str().len() + 1 + name.as_os_str().len());
-            path.push(base);
-            path.push(OsStr::from_bytes(name.as_os_str().as_bytes().trim_suffix(b"/")));
-            path
-        };
+        let name = Path::new(OsStr::from_bytes(name.as_os_str().as_bytes().trim_suffix(b"/")));
+        let path = || joined(&self.base().path, name);
         let real_path = path();
         if self.walk.scope.reach(&real_path)? != self.walk.scope.passage.lane() {
             return Ok(None);

@@ -15,7 +15,7 @@ use super::directory::{Root, relative};
 use super::disk::{Scope, Stop, Storage, Walk};
 use super::disks::Job;
 use super::entry::{Entry, Found, Key, Origin, Source};
-use super::locate::{Located, Locator, Target};
+use super::locate::{Located, Locator, Target, joined};
 use super::media::{self, MediaType};
 use super::represent::{Maker, Outcome};
 use super::representation::Subject;
@@ -40,6 +40,8 @@ pub(super) struct Lookup {
     pub caught_up: bool,
     /// Recent requests for the key, roughly.
     pub requests: u32,
+    /// The request came by plain HTTP/1, which sends a file from the disk without a copy.
+    pub is_zero_copy: bool,
     /// No request waits for it, so it may take its time.
     pub is_background: bool,
     /// It sets watches, so that the cache can keep what it finds.
@@ -79,7 +81,7 @@ impl Job for Lookup {
                 return Ok(Arc::clone(previous).into());
             } else if io.shares_thread() {
                 return Err(Stop::NeedsThread);
-            } else if is_current && recheck(io, &cache, previous).await {
+            } else if is_current && Box::pin(recheck(io, &cache, previous)).await {
                 return Ok(Arc::clone(previous).into());
             }
             self.requests = self.requests.max(previous.uses.load(Relaxed));
@@ -110,7 +112,7 @@ impl Job for Lookup {
 
 impl Lookup {
     pub fn name(&self) -> PathBuf {
-        self.root.path.join(relative(&self.key.path))
+        joined(&self.root.path, relative(&self.key.path))
     }
 
     async fn attempt(
@@ -165,7 +167,7 @@ impl Lookup {
         };
         let accepted = key.variant.accepted;
         let siblings = match subject.varies && !accepted.is_plain() {
-            true => siblings::open(&mut locator, cache, &target, accepted).await?,
+            true => Box::pin(siblings::open(&mut locator, cache, &target, accepted)).await?,
             false => Vec::new(),
         };
         let mount = locator.walk.scope.mounts.along(target.file.path()).last();
@@ -177,6 +179,7 @@ impl Lookup {
             accepted,
             previous,
             requests: self.requests,
+            is_zero_copy: self.is_zero_copy,
             work: cache.memory.hash((key.hash, stamp)),
             may_keep: self.may_keep,
             is_background: self.is_background,
@@ -207,7 +210,7 @@ impl Lookup {
                     previous.uses.store(self.requests.saturating_add(1), Relaxed);
                     return Ok(Attempt::Done(Arc::clone(previous).into()));
                 }
-                (copy(previous.origin.as_ref().expect("it has bytes")), previous.blob.clone())
+                (Box::new(copy(previous.origin.as_ref().expect("it has bytes"))), previous.blob.clone())
             }
         };
         let entry = Entry {
@@ -215,7 +218,7 @@ impl Lookup {
             expires: dated_at.into_iter().chain(target.release.as_ref().map(|(_, until)| *until)).min(),
             ..Entry::new(key.clone(), Found::File(subject.describe(origin.facts)))
         };
-        let entry = self.keep(Entry { origin: Some(Box::new(origin)), ..entry }, locator);
+        let entry = self.keep(Entry { origin: Some(origin), ..entry }, locator);
         if entry.retired.load(Relaxed) && (self.is_background || !accepted.is_plain()) {
             cache.memory.postpone(maker.work, REFUSED_TIME);
         } else if self.is_background {

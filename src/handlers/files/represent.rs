@@ -2,6 +2,8 @@
 //!
 //! A request pays only for what it asks for. It waits for a small file to be read, hashed and perhaps
 //! compressed. A large one is sent from the disk, and anything more is ordered for the background.
+//!
+//! The futures of rare steps are boxed, so that the one of every look-up stays small.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,6 +31,8 @@ const MIN_COMPRESSED_BYTES: u64 = 128;
 /// How many requests it takes before a file is kept, even where there is room. Keeping costs several reads.
 const SMALL_FILE_REQUESTS: u32 = 2;
 const LARGE_FILE_REQUESTS: u32 = 4;
+/// Where a file can be sent without a copy, memory wins only for one that is hot enough to stay in the CPU's cache.
+const ZERO_COPY_REQUESTS: u32 = 256;
 
 /// A file that has had so many versions lately gets no costly work until it has been quiet for a while.
 const RESTLESS_VERSIONS: u32 = 3;
@@ -43,7 +47,7 @@ pub(super) enum Outcome {
         wants_background: bool,
     },
     Kept {
-        origin: Origin,
+        origin: Box<Origin>,
         blob: Arc<Blob>,
     },
     /// The previous entry's bytes are still right.
@@ -62,6 +66,7 @@ pub(super) struct Maker<'a> {
     pub accepted: Accepted,
     pub previous: Option<&'a Arc<Entry>>,
     pub requests: u32,
+    pub is_zero_copy: bool,
     /// Names the work on this version and form, which can be postponed.
     pub work: u64,
     pub may_keep: bool,
@@ -100,9 +105,10 @@ impl Maker<'_> {
                     return self.pass(&choice, &history, is_calm).await;
                 }
                 None if self.io.shares_thread() => return Err(Stop::NeedsThread),
-                None => sibling.verify(self.io, self.cache, self.plain, self.is_in_memory).await,
+                None => Box::pin(sibling.verify(self.io, self.cache, self.plain, self.is_in_memory)).await,
             };
             if let Some(plain) = verdict.plain {
+                tracing::debug!("its precompressed sibling {:?} is sent", sibling.file.path());
                 choice = Choice { file: &sibling.file, sibling: Some((sibling.coding, plain)) };
                 break;
             }
@@ -120,7 +126,7 @@ impl Maker<'_> {
         } else if !self.may_keep {
             Ok(Outcome::WorthWatching)
         } else {
-            match self.keep(&choice, coding).await? {
+            match Box::pin(self.keep(&choice, coding)).await? {
                 Some(outcome) => Ok(outcome),
                 None => self.pass(&choice, &history, false).await,
             }
@@ -161,9 +167,9 @@ impl Maker<'_> {
             // Only bytes that are held can show that a mapped file has changed under its stamp, and so its tag.
             let is_to_be_compared =
                 may_be_mapped(stamp, self.is_in_memory) && store.has_room(Load::Read(size));
+            let needed = if self.is_zero_copy { ZERO_COPY_REQUESTS } else { LARGE_FILE_REQUESTS };
             is_to_be_compared
-                || (self.requests >= LARGE_FILE_REQUESTS
-                    && store.would_admit(Load::Read(size), self.requests))
+                || (self.requests >= needed && store.would_admit(Load::Read(size), self.requests))
         }
     }
 
@@ -179,7 +185,7 @@ impl Maker<'_> {
         } else if !origin.may_be_mapped.load(Relaxed) || (!is_small(self.plain) && origin.is_trusted()) {
             true
         } else {
-            recheck(self.io, self.cache, previous).await
+            Box::pin(recheck(self.io, self.cache, previous)).await
         }
     }
 
@@ -225,7 +231,10 @@ impl Maker<'_> {
             read_at,
             verified_after: AtomicU64::new(0),
         };
-        Ok(Some(Outcome::Kept { origin, blob: packed.unwrap_or_else(|| cache.store.new_blob(id, bytes)) }))
+        Ok(Some(Outcome::Kept {
+            origin: Box::new(origin),
+            blob: packed.unwrap_or_else(|| cache.store.new_blob(id, bytes)),
+        }))
     }
 
     /// Returns `None` if it gains too little.

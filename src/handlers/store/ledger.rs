@@ -179,6 +179,10 @@ impl Ledger {
         self.changes.is_none() && self.next_count.is_none_or(|next| Instant::now() >= next)
     }
 
+    pub fn is_counting(&self) -> bool {
+        self.changes.is_some()
+    }
+
     pub fn begin_count(&mut self) {
         self.changes = Some(HashMap::new());
     }

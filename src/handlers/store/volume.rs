@@ -32,6 +32,9 @@ use crate::http::{CleanPath, Headers, StatusCode};
 /// A store of up to so many names is counted on the spot, in milliseconds, and a larger one in the background.
 const COUNTED_AT_ONCE: u64 = 5000;
 
+/// An upload evicts more files than this only to make room for itself, since other changes wait meanwhile.
+const EVICTED_AT_ONCE: usize = 256;
+
 /// The directory of a [`Store`](super::Store). Make one for each directory, and clone it for each loop.
 #[derive(Clone)]
 pub struct Volume(Arc<Shared>);
@@ -234,7 +237,7 @@ impl Volume {
             self.make_way(&mut ledger, options, &mut found, old, size)?;
             rename(found.parent(), found.leaf)?;
             ledger.note_file(&name.path, old, Some(size));
-            self.evict_to_limit(&mut ledger, options, &name.path);
+            self.evict_to_limit(&mut ledger, options, &name.path, size);
             Ok(found)
         })?;
         found.sync_if(options.sync).map(|()| found.entry.is_none())
@@ -287,11 +290,19 @@ impl Volume {
         bytes <= free.saturating_add(ledger.used(true)) && self.evict_one(&mut ledger, Path::new(""))
     }
 
-    fn evict_to_limit(&self, ledger: &mut Ledger, options: &Options, newcomer: &Path) {
+    /// Evicts for `newcomer`. A store that is far over its limit comes down by a part with each upload.
+    fn evict_to_limit(&self, ledger: &mut Ledger, options: &Options, newcomer: &Path, size: Size) {
         let Some(limit) = options.max_size.filter(|_| options.evict) else { return };
-        while (ledger.used(true) > limit || ledger.names() > max_names(limit))
-            && self.evict_one(ledger, newcomer)
-        {}
+        // The count that is under way may find that there is room.
+        let limit = if ledger.is_counting() { limit.saturating_add(limit / 8) } else { limit };
+        let used_before = ledger.used(true).saturating_sub(size.on_disk);
+        for evicted in 0.. {
+            let fits = ledger.used(true) <= limit && ledger.names() <= max_names(limit);
+            let has_done_its_share = evicted >= EVICTED_AT_ONCE && ledger.used(true) < used_before;
+            if fits || has_done_its_share || !self.evict_one(ledger, newcomer) {
+                return;
+            }
+        }
     }
 
     /// Removes the least recently used file, unless that is `newcomer`. One that cannot be removed goes to the
@@ -343,7 +354,7 @@ impl Volume {
             }
             found.missing.push(found.leaf);
             self.make_way(&mut ledger, options, &mut found, Some(Size::default()), Size::default())?;
-            self.evict_to_limit(&mut ledger, options, &name.path);
+            self.evict_to_limit(&mut ledger, options, &name.path, Size::default());
             drop(ledger);
             found.sync_if(options.sync)
         };

@@ -1,5 +1,6 @@
 //! The loop's side of a request for a listing.
 
+use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -32,7 +33,7 @@ struct Audience {
     path: Box<[u8]>,
     title: String,
     view: View,
-    waiting: Vec<((), Response)>,
+    waiting: Rc<RefCell<Vec<((), Response)>>>,
 }
 
 impl Listings {
@@ -67,7 +68,7 @@ impl Listings {
                 path: path.into(),
                 title: title.into(),
                 view,
-                waiting: vec![waiting],
+                waiting: Rc::new(vec![waiting].into()),
             };
             audience.list(lp);
         }
@@ -93,14 +94,17 @@ impl Audience {
 }
 
 impl Waiter<Listing> for Audience {
-    fn queued(&self, lp: &mut Loop, job: OpId) {
-        if let Some(((), first)) = self.waiting.first() {
-            first.cancel_if_abandoned(lp, job);
+    fn watch_queue(&self) -> impl FnOnce(&mut Loop, OpId) + use<> {
+        let waiting = Rc::clone(&self.waiting);
+        move |lp, job| {
+            if let Some(((), first)) = waiting.borrow().first() {
+                first.cancel_if_abandoned(lp, job);
+            }
         }
     }
 
-    fn ended(mut self, lp: &mut Loop, ended: io::Result<Ended<Listing>>) {
-        let mut waiting = std::mem::take(&mut self.waiting);
+    fn ended(self, lp: &mut Loop, ended: io::Result<Ended<Listing>>) {
+        let mut waiting = self.waiting.take();
         match ended {
             Ok(Ended { output, .. }) => {
                 if let Some(entry) = &output.entry {
@@ -113,7 +117,7 @@ impl Waiter<Listing> for Audience {
             Err(error) if is_cancelled(&error) => {
                 let ((), first) = waiting.remove(0);
                 first.send_status(lp, StatusCode::SERVICE_UNAVAILABLE);
-                self.waiting = waiting;
+                self.waiting.replace(waiting);
             }
             Err(error) => {
                 let place = self.root.path.join(relative(&self.path));
@@ -127,9 +131,11 @@ impl Waiter<Listing> for Audience {
             }
         }
         // They may have been sent after a change that this job came too early to see.
-        self.waiting.append(&mut self.listings.latecomers.job_ends(&self.key));
-        self.waiting.retain(|((), response)| !response.is_closed());
-        if !self.waiting.is_empty() {
+        let mut waiting = self.waiting.take();
+        waiting.append(&mut self.listings.latecomers.job_ends(&self.key));
+        waiting.retain(|((), response)| !response.is_closed());
+        if !waiting.is_empty() {
+            self.waiting.replace(waiting);
             self.list(lp);
         }
     }
