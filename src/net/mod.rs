@@ -30,7 +30,7 @@
 mod address;
 mod connect;
 mod keepalive;
-mod link;
+pub(crate) mod link;
 mod listener;
 #[cfg(not(feature = "tls"))]
 pub(crate) mod no_tls;

@@ -6,6 +6,7 @@ use std::io;
 use std::rc::Rc;
 
 use super::forwarded::Trusted;
+use crate::net::link::peer::Announced;
 use crate::net::{Address, Link};
 
 /// A connection of any transport.
@@ -14,6 +15,9 @@ pub(super) trait ConnectionInfo: Any {
 
     /// Whether the client speaks TLS, to us or to a balancer whose PROXY header says so.
     fn is_secure(&self) -> bool;
+
+    /// Whether a balancer has passed on a client's bytes without saying whose, so that no field is its word.
+    fn is_anonymous(&self) -> bool;
 
     /// Lends the peer's address, and a place for a value that is to last as long as the connection. It
     /// does nothing while the peer is unknown.
@@ -26,7 +30,11 @@ impl ConnectionInfo for Link {
     }
 
     fn is_secure(&self) -> bool {
-        Link::is_secure(self) || self.is_secure_before_balancer()
+        Link::is_secure(self) || self.announced() == Announced::SecureClient
+    }
+
+    fn is_anonymous(&self) -> bool {
+        self.announced() == Announced::Nobody
     }
 
     fn with_peer(&self, borrower: &mut dyn FnMut(&Address, &mut Option<Box<dyn Any>>)) {

@@ -182,12 +182,18 @@ impl<'a> Request<'a> {
     /// says in `X-Forwarded-For`.
     pub fn client_ip(&self) -> Option<IpAddr> {
         let peer = self.peer_address().ok()?.ip();
-        self.parts.listener.trusted.borrow().client(peer, self.values("X-Forwarded-For"))
+        let hops = self.values("X-Forwarded-For").filter(|_| !self.is_anonymous());
+        self.parts.listener.trusted.borrow().client(peer, hops)
     }
 
     /// Whether the peer is a [trusted proxy](super::Server::set_trusted_proxies).
     pub fn is_from_trusted_proxy(&self) -> bool {
         self.peer_address().is_ok_and(|peer| self.parts.listener.trusted.borrow().includes(peer.ip()))
+            && !self.is_anonymous()
+    }
+
+    fn is_anonymous(&self) -> bool {
+        self.parts.connection.is_some_and(|connection| connection.is_anonymous())
     }
 
     /// Copies the request, to change it or to go on with it in a later callback.

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use socket2::SockRef;
 
-use super::peer::Peer;
+use super::peer::{Announced, Peer};
 use super::{Flow, Link, Protocol};
 use crate::buf::Input;
 use crate::net::tls::{Opened, Session};
@@ -17,7 +17,10 @@ use crate::sys::Outgoing;
 impl Link {
     pub fn peer_address(&self) -> io::Result<Address> {
         let ask = || io::Result::Ok(Address::from_socket(&SockRef::from(&self.socket).peer_addr()?));
-        let peer = self.peer.take().map_or_else(|| ask().map(|address| Peer::known(address, false)), Ok)?;
+        let peer = self
+            .peer
+            .take()
+            .map_or_else(|| ask().map(|address| Peer::known(address, Announced::Nothing)), Ok)?;
         let address = if let Peer::Known { address, .. } = &*peer { Ok(address.clone()) } else { ask() };
         self.peer.set(Some(peer));
         address
@@ -37,12 +40,15 @@ impl Link {
         result
     }
 
-    /// Whether a PROXY header has said that the client speaks TLS to the balancer.
-    pub fn is_secure_before_balancer(&self) -> bool {
+    pub fn announced(&self) -> Announced {
         let peer = self.peer.take();
-        let is_secure = matches!(peer.as_deref(), Some(Peer::Known { is_secure: true, .. }));
+        let announced = if let Some(Peer::Known { announced, .. }) = peer.as_deref() {
+            *announced
+        } else {
+            Announced::Nothing
+        };
         self.peer.set(peer);
-        is_secure
+        announced
     }
 
     /// The input must start with a PROXY header, whose client then counts as the peer.
@@ -133,8 +139,15 @@ impl Link {
         match proxy_header::parse(start) {
             Ok(None) => self.peer.set(peer),
             Ok(Some(header)) => {
-                self.peer
-                    .set(header.client.map(|client| Peer::known(Address::Tcp(client), header.is_secure)));
+                let known = match header.client.map(Address::Tcp) {
+                    Some(client) if header.is_secure => Ok(Peer::known(client, Announced::SecureClient)),
+                    Some(client) => Ok(Peer::known(client, Announced::PlainClient)),
+                    None => self.peer_address().map(|balancer| Peer::known(balancer, Announced::Nobody)),
+                };
+                match known {
+                    Ok(known) => self.peer.set(Some(known)),
+                    Err(error) => return self.reject(lp, error),
+                }
                 if header.length < start.len() {
                     self.decrypt(lp, protocol, Input::borrowed(&start[header.length..]));
                 }

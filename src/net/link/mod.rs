@@ -5,7 +5,7 @@
 
 mod layers;
 mod output;
-mod peer;
+pub(crate) mod peer;
 mod progress;
 
 use std::cell::{Cell, RefCell};

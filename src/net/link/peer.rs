@@ -9,15 +9,26 @@ pub(super) enum Peer {
     Announcing(Vec<u8>),
     Known {
         address: Address,
-        /// The PROXY header has said that the client speaks TLS to the balancer.
-        is_secure: bool,
+        announced: Announced,
         /// What counts the connection against its client.
         held: Option<Box<dyn Any>>,
     },
 }
 
+/// What a PROXY header has said.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Announced {
+    /// There was no header.
+    Nothing,
+    /// It named no client, so the address is the balancer's, though the bytes may be anybody's.
+    Nobody,
+    PlainClient,
+    /// The client speaks TLS to the balancer.
+    SecureClient,
+}
+
 impl Peer {
-    pub fn known(address: Address, is_secure: bool) -> Box<Self> {
-        Box::new(Self::Known { address, is_secure, held: None })
+    pub fn known(address: Address, announced: Announced) -> Box<Self> {
+        Box::new(Self::Known { address, announced, held: None })
     }
 }

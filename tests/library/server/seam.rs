@@ -203,3 +203,17 @@ fn a_proxy_header_can_say_that_the_client_used_tls() {
         assert_eq!(server.wire().send(header).get("/", &[]).ok(), expected);
     }
 }
+
+#[test]
+fn a_proxy_header_that_names_nobody_vouches_for_no_field() {
+    let server = Served::new(|lp, request, response| {
+        response.send(lp, format!("{} {}", request.client_ip().unwrap(), request.is_from_trusted_proxy()));
+    });
+    let address = ringloop::net::Address::Tcp(server.address);
+    server.on_loop(move |_, server| {
+        server.set_trusted_proxies(["127.0.0.0/8".parse().unwrap()]);
+        server.expect_proxy_header(&address, true);
+    });
+    let reply = server.wire().send("PROXY UNKNOWN\r\n").get("/", &["X-Forwarded-For: 192.0.2.66"]);
+    assert_eq!(reply.ok(), "127.0.0.1 false");
+}
