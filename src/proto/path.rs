@@ -91,9 +91,8 @@ impl<'a> CleanPath<'a> {
             decode(raw, b"/", texts.push_mut(Vec::new()))?;
         }
         // A URL parser takes what follows two slashes for a host.
-        if raw[1..].starts_with(['/', '\\']) {
-            texts.push(after_host(&texts[0]));
-        }
+        let with_host = texts.iter().filter(|text| matches!(text.get(1), Some(b'/' | b'\\')));
+        texts.extend(Vec::from_iter(with_host.map(|text| after_host(text))));
         let climbs = texts.iter().any(|text| has_parent_segment(text));
         // A server may tell these from their plain forms, and each way to do so moves where a `..` lands.
         if climbs && escaped.separator {

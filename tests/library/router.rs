@@ -54,7 +54,8 @@ fn no_spelling_of_a_path_gets_past_a_routes_layer() {
     assert_eq!(wire.get("/Kiosk/a", &["Authorization: Bearer sesame"]).ok(), "guarded /a");
     // The fourth has the Kelvin sign, whose lower case is a k.
     for name in ["Kiosk", "kiosk", "%4BIOSK", "%E2%84%AAiosk"] {
-        for before in ["/", "//", "/./", "/x/../", "/x/%2e%2e/", "/x/..;/", "/;x/", "/\\", "/%2F", "//host/"]
+        for before in
+            ["/", "//", "/./", "/x/../", "/x/%2e%2e/", "/x/..;/", "/;x/", "/\\", "/%2F", "/%2Fx/", "//host/"]
         {
             for after in ["", "/", "//a", "/.", ";x", "\\a", "%2Fa"] {
                 let target = format!("{before}{name}{after}");
