@@ -11,6 +11,9 @@ fn check(config: impl AsRef<[u8]>) -> Result<String, String> {
     let home = Home::new();
     home.write("ringloop.toml", config);
     home.write("my site é/index.html", "");
+    for name in ["www/hr/a", "staff", "guests"] {
+        home.write(name, "");
+    }
     home.write("plain-text-users", "user:password\n");
     home.ringloop("check", &[])
 }
@@ -46,6 +49,9 @@ fn a_mistake_is_shown_with_its_line_and_its_fix() {
         (format!("{SITE}imutable = []"), 5, "did you mean `immutable`?"),
         (format!("{SITE}workers = 2"), 5, "belongs at the top"),
         (top("access_log_format = \"jsn\""), 1, "did you mean `json`?"),
+        (top("workers =\u{a0}2"), 1, "no-break space"),
+        (SITE.replace("\"www\"", "“www”"), 4, "curly quotes"),
+        (SITE.replace("www", ""), 4, "`dir` is empty"),
         (top("workers = 0"), 1, "from 1 to 1024"),
         (top("cache_size = \"1,5 GB\""), 1, "such as \"64 MiB\""),
         (top("[limits]\nidle_timeout = 60"), 2, "with its unit"),
@@ -95,6 +101,12 @@ fn site(keys: &str) -> String {
 /// A site with a second route, whose keys begin on line 6.
 fn route(prefix: &str, keys: &str) -> String {
     format!("{SITE}[site.route.'{prefix}']\n{keys}\n")
+}
+
+/// A store at `/` with these further keys. A directory in it is served at `prefix`, behind a password.
+fn store_around_guarded(keys: &str, prefix: &str) -> String {
+    let guarded = format!("[site.route.'{prefix}']\ndir = 'www/hr'\nauth = {{ htpasswd = 'staff' }}");
+    format!("{}write = 'anyone'\n{keys}\n{guarded}", SITE.replace("dir", "store"))
 }
 
 const TLS: &str = "tls = { cert = 'site.cert', key = 'site.key' }";
@@ -150,6 +162,9 @@ fn habits_from_nginx_and_caddy_are_refused_with_the_fix() {
             "does not lift",
         ),
         (format!("spool_dir = 'ringloop.toml/spool'\n{SITE}"), 1, "cannot spool"),
+        (store_around_guarded("", "/elsewhere"), 4, "to its clients"),
+        (store_around_guarded("auth = { htpasswd = 'guests' }", "/elsewhere"), 4, "to its clients"),
+        (store_around_guarded("evict = true\nmax_size = 100", "/hr"), 4, "to its clients"),
         (site("root = 'www'"), 3, "use `dir`"),
         (site("dir = 'www'"), 3, "belongs in a route"),
         (site("hosts = '_'"), 1, "leave `hosts` out"),
@@ -172,6 +187,9 @@ fn what_only_looks_like_a_mistake_is_good() {
     for config in [
         route("/v1", "redirect = '/v1/intro'\n[site.route.'/v1/intro']\ndir = 'www'"),
         route("/odata", "redirect = 'https://example.com/$metadata'"),
+        route("/deals", "redirect = 'https://example.com/?under=$5'"),
+        store_around_guarded("", "/hr"),
+        store_around_guarded("auth = { htpasswd = 'staff' }", "/elsewhere"),
         route("/cdn", "redirect = '//cdn.example.com'"),
         route("/app", "proxy = 'http://127.0.0.1:9/'\nstrip_prefix = true\nlist = false"),
         route(

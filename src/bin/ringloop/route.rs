@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use ringloop::handlers::auth::{Auth, Realm};
 use ringloop::handlers::files::Files;
 use ringloop::handlers::redirect::Redirect;
-use ringloop::handlers::store::{Access, Stores};
+use ringloop::handlers::store::Stores;
 use ringloop::{handlers, http};
 use schemars::JsonSchema;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
@@ -20,7 +20,7 @@ use crate::features::auth::{self, Password};
 use crate::features::dir::{Dir, DirKeys, Directories};
 use crate::features::headers::{Fields, HeaderTable};
 use crate::features::limits::Limits;
-use crate::features::private::{GuardedPlace, SiteSecrets};
+use crate::features::private::{GuardedPlace, Readers, SiteSecrets};
 use crate::features::proxy::{self, ProxyKeys};
 use crate::features::redirect::RedirectKeys;
 use crate::features::store::{StoreKeys, StorePlan, Volumes};
@@ -95,9 +95,14 @@ impl RouteKeys {
         files
     }
 
+    /// The directory of a `dir` or a `store`.
+    pub fn directory(&self, source: &Source) -> Option<PathBuf> {
+        Some(source.resolve(self.dir.dir.as_ref().or(self.store.store.as_ref())?))
+    }
+
     /// The route's directory, if it has one that not everybody may read.
     pub fn guarded_place(&self, source: &Source, password: Option<&Password>) -> Option<GuardedPlace> {
-        let path = source.resolve(self.dir.dir.as_ref().or(self.store.store.as_ref())?);
+        let path = self.directory(source)?;
         match self.store.reads_by_token(password.is_some()) {
             true => Some(GuardedPlace { path, password_file: None }),
             false => Some(GuardedPlace { path, password_file: Some(password?.file.clone()) }),
@@ -234,9 +239,13 @@ impl Action {
             keys.proxy.plan(review, upstreams, &setting).map(Self::Proxy)
         } else if let Some(store) = &keys.store.store {
             let options = keys.store.options(review, store, password, fields)?;
-            if let Some(held) =
-                secrets.held_by(&review.resolve(store), matches!(options.read, Access::Anyone))
-            {
+            let readers = match keys.store.reads_by_token(password.is_some()) {
+                true => Readers::WithToken,
+                false => password_file.map_or(Readers::Anyone, Readers::WithPassword),
+            };
+            // Eviction goes by the disk and not by URLs.
+            let unreached = if options.evict { &[][..] } else { &shadowed };
+            if let Some(held) = secrets.held_by(&review.resolve(store), readers, unreached) {
                 let problem =
                     format!("this store would give {} to its clients; keep the two apart", held.display());
                 return Err(review.error(store, problem));

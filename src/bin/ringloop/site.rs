@@ -178,8 +178,8 @@ fn shadowed_places<'a>(
         let Some(password) = &guarded.password else { continue };
         for (around, outline) in prefix.and_enclosing(outlines).skip(1) {
             let is_same = outline.password.as_ref().is_some_and(|other| other.file == password.file);
-            if let Some(dir) = outline.keys.dir.dir.as_ref().filter(|_| !is_same) {
-                places.entry(around).or_default().push(source.resolve(dir).join(prefix.below(around)));
+            if let Some(dir) = outline.keys.directory(source).filter(|_| !is_same) {
+                places.entry(around).or_default().push(dir.join(prefix.below(around)));
             }
         }
     }

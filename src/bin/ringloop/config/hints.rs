@@ -70,6 +70,17 @@ pub(super) fn explain<Config: DeserializeOwned>(message: &str) -> String {
     }
 }
 
+/// Names a character in `line` that came with text pasted from a page, and looks like the one that is wanted.
+pub(super) fn pasted_character(line: &str) -> Option<&'static str> {
+    line.chars().find_map(|character| match character {
+        '“' | '”' | '‘' | '’' => Some("this line has curly quotes; type straight ones"),
+        _ if character.is_whitespace() && !character.is_ascii() => {
+            Some("this line has a no-break space or the like; type an ordinary one")
+        }
+        _ => None,
+    })
+}
+
 /// The first words of nginx's variables and Caddy's placeholders, up to a `_` or a dot. Any other word may be
 /// meant as text, as in `/$metadata` or a URI template.
 const VARIABLES: [&str; 24] = [
@@ -84,7 +95,10 @@ pub fn foreign_variable(text: &str) -> Option<&str> {
         let after = &text[start + 1..];
         let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_' || (mark == "{" && ".-".contains(c));
         let name = &after[..after.find(|c| !is_name(c)).unwrap_or(after.len())];
-        let is_capture = mark == "$" && name.len() == 1 && name.starts_with(|c: char| c.is_ascii_digit());
+        let is_capture = mark == "$"
+            && text[..start].ends_with('/')
+            && name.len() == 1
+            && name.starts_with(|c: char| c.is_ascii_digit());
         let is_known = is_capture || VARIABLES.contains(&name.split(['_', '.']).next()?);
         let closed = if mark == "{" { after[name.len()..].starts_with('}').then_some(1)? } else { 0 };
         is_known.then(|| &text[start..start + 1 + name.len() + closed])

@@ -105,8 +105,18 @@ impl Source {
     }
 
     pub fn parse<Config: DeserializeOwned>(&self) -> io::Result<Config> {
-        toml::from_str(&self.text)
-            .map_err(|error| self.report(error.span(), &hints::explain::<Config>(error.message())))
+        toml::from_str(&self.text).map_err(|error| {
+            let mut problem = hints::explain::<Config>(error.message());
+            let line = error.span().and_then(|span| self.text.lines().nth(self.line_number(span.start) - 1));
+            if let Some(cause) = line.and_then(hints::pasted_character) {
+                problem = format!("{problem} ({cause})");
+            }
+            self.report(error.span(), &problem)
+        })
+    }
+
+    fn line_number(&self, offset: usize) -> usize {
+        self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
     }
 
     pub fn name(&self) -> Cow<'_, str> {
@@ -124,7 +134,7 @@ impl Source {
     /// The file and the line of a value.
     pub fn place<T>(&self, at: &At<T>) -> String {
         match &at.span {
-            Some(span) => format!("{}:{}", self.name(), self.text[..span.start].matches('\n').count() + 1),
+            Some(span) => format!("{}:{}", self.name(), self.line_number(span.start)),
             None => self.name().into(),
         }
     }

@@ -115,6 +115,9 @@ impl Dir {
         directories: &mut Directories,
         running: Option<&Directories>,
     ) -> io::Result<Self> {
+        if dir.as_os_str().is_empty() {
+            return Err(review.error(dir, "`dir` is empty; to serve the config's own directory, write \".\""));
+        }
         let path = review.resolve(dir);
         let cannot_serve = format!("cannot serve {}", path.display());
         let needed = if options.list { AccessFlags::X_OK | AccessFlags::R_OK } else { AccessFlags::X_OK };

@@ -12,6 +12,14 @@ pub struct GuardedPlace {
     pub password_file: Option<PathBuf>,
 }
 
+/// Who may read a store.
+pub enum Readers<'a> {
+    Anyone,
+    WithPassword(&'a Path),
+    /// They deploy what the site serves, so its guarded directories may lie in their store.
+    WithToken,
+}
+
 /// What is private in the whole server.
 pub struct ServerSecrets {
     config: Option<PathBuf>,
@@ -53,16 +61,19 @@ impl SiteSecrets<'_> {
     }
 
     /// Returns something in the directory of a store that its clients must not have. A store cannot hide it,
-    /// since it also replaces and evicts files.
-    pub fn held_by(&self, store: &Path, is_public: bool) -> Option<PathBuf> {
+    /// since it also replaces and evicts files. What lies in `unreached` is safe from it.
+    pub fn held_by(&self, store: &Path, readers: Readers<'_>, unreached: &[PathBuf]) -> Option<PathBuf> {
         let roots = Vec::from_iter(spellings(store));
-        let private = match is_public {
-            true => self.hidden_from(&roots, None),
-            false => self.secret_files(&roots).into_iter().cloned().collect(),
+        let unreached = Vec::from_iter(unreached.iter().flat_map(|place| spellings(place)));
+        let private = match readers {
+            Readers::WithToken => self.secret_files(&roots).into_iter().cloned().collect(),
+            Readers::WithPassword(file) => self.hidden_from(&roots, Some(file)),
+            Readers::Anyone => self.hidden_from(&roots, None),
         };
-        let is_inside =
-            |name: PathBuf| !roots.contains(&name) && roots.iter().any(|root| name.starts_with(root));
-        private.into_iter().find(|place| spellings(place).any(is_inside))
+        let is_below = |name: &Path, places: &[PathBuf]| places.iter().any(|place| name.starts_with(place));
+        let is_held =
+            |name: PathBuf| !roots.contains(&name) && is_below(&name, &roots) && !is_below(&name, &unreached);
+        private.into_iter().find(|place| spellings(place).any(is_held))
     }
 
     /// The config, and this site's keys, passwords and tokens. Of other sites' only those below `roots`, or

@@ -5,7 +5,7 @@ use std::io;
 use ringloop::handlers::redirect::Redirect;
 
 use super::headers::Fields;
-use crate::config::{At, Source, foreign_variable, keys};
+use crate::config::{At, Review, foreign_variable, keys};
 
 /// About as many as a browser follows.
 const MAX_HOPS: usize = 20;
@@ -23,16 +23,16 @@ impl RedirectKeys {
     /// `depth` counts the segments of the route's prefix.
     pub fn plan(
         &self,
-        source: &Source,
+        review: &mut Review<'_>,
         target: &At<String>,
         depth: usize,
         fields: &mut Fields,
     ) -> io::Result<Redirect> {
         if let Some(variable) = foreign_variable(target) {
             let fix = "the rest of the path and the query are added anyway, so write only the start, as in \"https://example.com\"";
-            return Err(source.error(target, format!("there are no variables such as {variable}; {fix}")));
+            review.object(target, format!("there are no variables such as {variable}; {fix}"))?;
         }
-        let mut redirect = Redirect::new(target).map_err(|error| source.error(target, error))?;
+        let mut redirect = Redirect::new(target).map_err(|error| review.error(target, error))?;
         redirect.strip_segments = depth;
         redirect.temporary = self.temporary;
         fields.share_with(&mut redirect.cache_control);
