@@ -122,7 +122,7 @@ impl RouteKeys {
         let [(action, _)] = actions[..] else {
             return Err("a route needs exactly one of `dir`, `proxy`, `store` and `redirect`".into());
         };
-        match groups.iter().find_map(|&(owner, key)| Some((owner, key?)).filter(|_| owner != *action)) {
+        match groups.iter().find_map(|&(owner, key)| (owner != *action).then_some((owner, key?))) {
             Some((owner, key)) => {
                 Err(format!("`{key}` applies only to a `{owner}`, and this route is a `{action}`"))
             }

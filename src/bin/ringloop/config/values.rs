@@ -129,7 +129,7 @@ from_text!(
     "an address with a port, such as \"127.0.0.1:8080\", or \"[::]:80\" for all",
     |text| {
         match (text.strip_prefix("unix:"), text.strip_prefix("localhost:")) {
-            (Some(path), _) => Some(Address::Unix(path.into())).filter(|_| !path.is_empty()),
+            (Some(path), _) => (!path.is_empty()).then(|| Address::Unix(path.into())),
             (_, Some(port)) => {
                 port.parse().ok().map(|port| Address::Tcp(SocketAddr::from(([127, 0, 0, 1], port))))
             }
