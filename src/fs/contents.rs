@@ -33,6 +33,7 @@ pub struct Contents {
     range: Range<u64>,
     disk: Rc<Disk>,
     is_long: bool,
+    may_grow: bool,
 }
 
 /// How far [`Contents::send`] came.
@@ -46,7 +47,7 @@ impl Contents {
     /// Makes the contents of a whole file, which jobs of `disk` will read.
     pub fn new(version: Version, disk: Disk) -> Self {
         let size = version.stamp().size;
-        Self { version, range: 0..size, disk: Rc::new(disk), is_long: size > LONG_BYTES }
+        Self { version, range: 0..size, disk: Rc::new(disk), is_long: size > LONG_BYTES, may_grow: true }
     }
 
     /// The number of bytes.
@@ -76,11 +77,17 @@ impl Contents {
         }
     }
 
+    /// Makes the transfer fail even if the file has only grown. Growth is otherwise excused when the bytes of
+    /// this transfer are still in the file, which says nothing of other parts that a client has.
+    pub fn without_growth(self) -> Self {
+        Self { may_grow: false, ..self }
+    }
+
     /// The bytes as a stream.
     pub fn into_reader(self) -> Reader {
         let length = self.len();
         Reader::new(
-            Rc::new(Pieces::new(self.version, self.range, Rc::unwrap_or_clone(self.disk))),
+            Rc::new(Pieces::new(self.version, self.range, Rc::unwrap_or_clone(self.disk), self.may_grow)),
             Some(length),
         )
     }
@@ -92,7 +99,7 @@ impl Contents {
 
     /// Sends what a non-blocking `socket` takes now. A thread does it, since the disk may be slow.
     pub(crate) fn send(self, lp: &mut Loop, socket: Fd, done: impl Callback<io::Result<Progress>>) -> OpId {
-        let Self { version, range: Range { start, end }, disk, is_long } = self;
+        let Self { version, range: Range { start, end }, disk, is_long, may_grow } = self;
         let work = async move |io: Io| {
             let mut sender = Sender { version, socket, rest: start..end };
             let socket_full =
@@ -107,7 +114,7 @@ impl Contents {
         disk.without_ring().run(lp, work, move |lp, result| {
             let progress = result.flatten().map(|(reached, socket_full, version)| Progress {
                 sent: reached - start,
-                rest: version.map(|version| Self { version, range: reached..end, disk, is_long }),
+                rest: version.map(|version| Self { version, range: reached..end, disk, is_long, may_grow }),
                 socket_full,
             });
             done(lp, progress);
@@ -126,11 +133,15 @@ impl Sender {
     async fn send_short(&mut self, io: &Io) -> io::Result<bool> {
         let before_last = self.rest.end.saturating_sub(MAX_PIECE_BYTES as u64);
         let _corked = (self.rest.start < before_last).then(|| cork(&self.socket));
-        if self.send_until(before_last)? {
-            return Ok(true);
+        let mut socket_full = self.send_until(before_last)?;
+        if !socket_full {
+            self.verify(io).await?;
+            socket_full = self.send_until(self.rest.end)?;
         }
-        self.verify(io).await?;
-        self.send_until(self.rest.end)
+        if socket_full {
+            self.version.take_samples(io, false).await?;
+        }
+        Ok(socket_full)
     }
 
     async fn send_long(&mut self, io: &Io) -> io::Result<bool> {

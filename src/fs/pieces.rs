@@ -22,6 +22,7 @@ pub(super) struct Pieces {
     disk: Disk,
     /// Away while a job has it, and gone at the end.
     transfer: Cell<Option<Transfer>>,
+    has_failed: Cell<bool>,
     room: Cell<usize>,
     job: Cell<Option<OpId>>,
 }
@@ -30,16 +31,18 @@ struct Transfer {
     version: Version,
     range: Range<u64>,
     next: u64,
+    may_grow: bool,
     /// A hash of the pieces so far.
     sent: Option<Box<XxHash3_128>>,
 }
 
 impl Pieces {
-    pub fn new(version: Version, range: Range<u64>, disk: Disk) -> Self {
-        let transfer = Transfer { version, next: range.start, range, sent: None };
+    pub fn new(version: Version, range: Range<u64>, disk: Disk, may_grow: bool) -> Self {
+        let transfer = Transfer { version, next: range.start, range, may_grow, sent: None };
         Self {
             disk,
             transfer: Cell::new(Some(transfer)),
+            has_failed: Cell::new(false),
             room: Cell::new(MAX_PIECE_BYTES),
             job: Cell::new(None),
         }
@@ -48,6 +51,9 @@ impl Pieces {
 
 impl Source for Pieces {
     fn pull(self: Rc<Self>, lp: &mut Loop, done: Stored<Pulled>) {
+        if self.has_failed.get() {
+            return done.call_soon(lp, Err(io::Error::other("an earlier read of the file failed")));
+        }
         let Some(mut transfer) = self.transfer.take().filter(|transfer| transfer.next < transfer.range.end)
         else {
             return done.call_soon(lp, Ok(None));
@@ -73,6 +79,7 @@ impl Source for Pieces {
                 this.transfer.set(rest);
                 Some(piece)
             });
+            this.has_failed.set(piece.is_err());
             done.call(lp, piece);
         });
         self.job.set(Some(job));
@@ -111,8 +118,8 @@ impl Transfer {
         self.next = end;
         let must_compare = match self.version.change(io).await? {
             Change::None => self.version.may_be_half_written(),
-            Change::Grown => true,
-            Change::Rewritten => return Err(changed()),
+            Change::Grown if self.may_grow => true,
+            Change::Grown | Change::Rewritten => return Err(changed()),
         };
         if !is_last || must_compare {
             let sent = self.sent.get_or_insert_default();

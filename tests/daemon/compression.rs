@@ -124,6 +124,7 @@ fn a_sibling_is_used_only_if_it_decodes_to_its_file_whatever_their_dates() {
             packed(coding, prose(101)),
             right[..right.len() - 5].to_vec(),
             Vec::new(),
+            [&right[..], &packed(coding, "more")].concat(),
         ];
         for (number, sibling) in wrong.iter().enumerate() {
             set_time(&home.put(format!("{coding}-{number}.js"), &page), 1);

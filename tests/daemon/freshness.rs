@@ -191,6 +191,22 @@ fn a_download_outlives_a_new_name_or_new_rights(protocol: Protocol) {
 }
 
 #[test]
+fn ranges_that_a_client_will_join_to_others_do_not_outlive_growth() {
+    let home = Home::new();
+    let daemon = home.serve("");
+    let resumed = ["Range: bytes=100-", "If-Match: *"];
+    for (number, headers) in [&["Range: bytes=0-99,200-"][..], &resumed].into_iter().enumerate() {
+        let path = home.put(number.to_string(), noise(LARGE, 1));
+        let mut wire = daemon.wire();
+        let head = wire.send(request("GET", &format!("/{number}"), headers)).head();
+        write_at(&path, LARGE, b"more");
+        write_at(&path, 0, b"changed");
+        write_at(&path, LARGE - 10_000, b"changed");
+        assert!(head.status == 206 && wire.body(&head).is_err());
+    }
+}
+
+#[test]
 fn a_write_to_bytes_that_the_socket_still_holds_cuts_the_download() {
     let home = Home::new();
     let path = home.put("large", noise(LARGE, 1));

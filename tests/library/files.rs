@@ -199,11 +199,14 @@ fn assert_withheld(wire: &mut Wire, targets: &[&str]) {
 fn a_private_place_has_no_spelling() {
     let root = tempfile::tempdir().unwrap();
     let path = |name: &str| root.path().join(name);
-    for name in ["members/a.txt", "members/index.html", "key.html", "404.html", "sub/index.html"] {
+    for name in
+        ["members/a.txt", "members/index.html", "key.html", "key.html.gz", "404.html", "sub/index.html"]
+    {
         put(path(name), "secret");
     }
     put(path("open.txt"), "open");
     symlink("members", path("latest")).unwrap();
+    symlink("../open.txt", path("members/link")).unwrap();
     symlink("key.html", path("by-link")).unwrap();
     std::fs::hard_link(path("key.html"), path("by-inode")).unwrap();
     let mut options = Options::default();
@@ -225,6 +228,8 @@ fn a_private_place_has_no_spelling() {
             "/key",
             "/by-link",
             "/by-inode",
+            "/key.html.gz",
+            "/members/link",
             "/sub/",
         ],
     );
@@ -249,6 +254,20 @@ fn a_private_place_has_no_spelling() {
 
     // To name it as the root is deliberate.
     assert_eq!(serve_with(&path("later"), options, &cache).wire().get("/a", &[]).ok(), "secret");
+}
+
+#[test]
+fn a_root_inside_a_private_directory_opens_only_itself() {
+    let top = tempfile::tempdir().unwrap();
+    put(top.path().join("www/a"), "secret");
+    put(top.path().join("www/pub/a"), "open");
+    symlink("../a", top.path().join("www/pub/link")).unwrap();
+    let mut options = Options::default();
+    options.private = vec![top.path().join("www")];
+    options.allow_links_to = vec![top.path().into()];
+    let server = serve_with(&top.path().join("www/pub"), options, &Cache::new(1 << 20).unwrap());
+    assert_eq!(server.wire().get("/a", &[]).ok(), "open");
+    assert_withheld(&mut server.wire(), &["/link"]);
 }
 
 #[test]

@@ -13,7 +13,7 @@ pub(super) enum Coding {
 
 impl Coding {
     /// Smallest output first.
-    const ALL: [Self; 3] = [Self::Brotli, Self::Zstd, Self::Gzip];
+    pub const ALL: [Self; 3] = [Self::Brotli, Self::Zstd, Self::Gzip];
 
     pub fn name(self) -> &'static str {
         ["br", "zstd", "gzip"][self as usize]

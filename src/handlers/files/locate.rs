@@ -104,7 +104,7 @@ impl<'a> Locator<'a> {
         let key = (root.private_hash, Some(scope.passage.lane().id));
         let private = match cache.anchors.get(key) {
             _ if root.options.private.is_empty() => None,
-            Some(private) if is_current(&private) => Some(private),
+            Some(private) if is_current(&private) && !private.may_predate(&base) => Some(private),
             _ if io.shares_thread() => return Err(Stop::NeedsThread),
             _ => Some(cache.anchors.resolve_private(scope, key, &root.options.private)),
         };
@@ -242,6 +242,9 @@ impl<'a> Locator<'a> {
         if place.kind == Kind::Special {
             return Err(withheld("it is not a regular file"));
         }
+        for directory in &self.walk.linked_from {
+            self.refuse_private(release, directory, None)?;
+        }
         // Before it is opened, so that one which cannot be read looks no different.
         let stamp = (place.kind == Kind::File && self.private.is_some()).then(|| Stamp::of_path(&place.path));
         self.refuse_private(release, &place.path, stamp.transpose()?.as_ref())?;
@@ -278,7 +281,7 @@ impl<'a> Locator<'a> {
         // What is private in this release was so in the earlier ones.
         let in_this_release =
             release.and_then(|release| Some(base.join(real_path.strip_prefix(&release.path).ok()?)));
-        if private.covers(base, real_path, stamp)
+        if private.covers(release.map_or(base, |release| &release.path), real_path, stamp)
             || in_this_release.is_some_and(|path| private.covers(base, &path, stamp))
         {
             return Err(withheld("it is private"));

@@ -73,7 +73,6 @@ impl Job for Lookup {
 
     async fn run(&mut self, io: &Io, scope: Scope<'_>) -> Result<Loaded, Stop> {
         let cache = Arc::clone(&self.cache);
-        let _permit = self.is_background.then(|| cache.background_work.take(true));
         let previous = cache.store.get(&self.key);
         if let Some(previous) = &previous {
             let is_current = self.caught_up && previous.is_current(&cache.watcher);
@@ -163,7 +162,6 @@ impl Lookup {
             media,
             varies: root.options.compress && media.may_have_siblings() && !media::is_svgz(&target.name),
             modified: stamp.modified,
-            has_false_date: cache.memory.is_false_stamp(stamp),
         };
         let accepted = key.variant.accepted;
         let siblings = match subject.varies && !accepted.is_plain() {
@@ -188,11 +186,12 @@ impl Lookup {
         tracing::debug!("the file is {:?}", target.file.path());
         // Before the description, so that an entry which gets no date is sure to expire.
         let dated_at = subject.time_until_dated().and_then(|time| Instant::now().checked_add(time));
+        let describe = |facts| Found::File(subject.describe(facts, cache.memory.is_false_stamp(stamp)));
         let (origin, blob) = match maker.make(&siblings).await? {
             Outcome::WorthWatching => return Ok(Attempt::WorthWatching),
             Outcome::Changed => return Ok(Attempt::Changed),
             Outcome::Passing { facts, source, wants_background } => {
-                let mut loaded = self.passing(Found::File(subject.describe(facts)), Some(source));
+                let mut loaded = self.passing(describe(facts), Some(source));
                 if wants_background && !cache.memory.is_postponed(maker.work) {
                     cache.memory.postpone(maker.work, ORDERED_TIME);
                     loaded.wants_background = true;
@@ -216,7 +215,7 @@ impl Lookup {
         let entry = Entry {
             blob,
             expires: dated_at.into_iter().chain(target.release.as_ref().map(|(_, until)| *until)).min(),
-            ..Entry::new(key.clone(), Found::File(subject.describe(origin.facts)))
+            ..Entry::new(key.clone(), describe(origin.facts))
         };
         let entry = self.keep(Entry { origin: Some(origin), ..entry }, locator);
         if entry.retired.load(Relaxed) && (self.is_background || !accepted.is_plain()) {

@@ -29,6 +29,14 @@ impl Content {
         }
     }
 
+    /// Bytes that a client will join to others must be of this very version.
+    fn without_growth(self) -> Self {
+        match self {
+            Self::Disk(contents) => Self::Disk(contents.without_growth()),
+            memory => memory,
+        }
+    }
+
     #[inline]
     fn whole(self) -> Body {
         match self {
@@ -68,7 +76,18 @@ pub(super) fn send(
         Verdict::Proceed(None) => {
             response.send_prepared(lp, &form.headers, Some(form.length), content.whole())
         }
-        Verdict::Proceed(Some(ranges)) => send_ranges(lp, form, ranges, content, response),
+        Verdict::Proceed(Some(ranges)) => {
+            let is_resumed = ["If-Range", "If-Match", "If-Unmodified-Since"]
+                .iter()
+                .any(|name| request.header(name).is_some());
+            send_ranges(
+                lp,
+                form,
+                ranges,
+                if is_resumed { content.without_growth() } else { content },
+                response,
+            );
+        }
     }
 }
 
@@ -96,7 +115,7 @@ fn send_ranges(lp: &mut Loop, form: &Representation, ranges: &[u8], content: Con
                 .header("Content-Range", content_range(&range, form))
                 .send_prepared(lp, headers, Some(range.end - range.start), content.slice(range));
         }
-        Selection::Several(ranges) => send_parts(lp, form, ranges, &content, response),
+        Selection::Several(ranges) => send_parts(lp, form, ranges, &content.without_growth(), response),
     }
 }
 

@@ -161,7 +161,7 @@ impl Maker<'_> {
             store.would_admit(Load::Computed(size / 3), self.requests)
                 && (self.is_background || !self.cache.memory.is_postponed(self.work))
         } else if is_small(choice.file) {
-            (self.requests >= SMALL_FILE_REQUESTS || self.is_background)
+            (self.requests >= SMALL_FILE_REQUESTS || self.is_background || self.is_in_memory)
                 && store.would_admit(Load::Read(size), self.requests)
         } else {
             // Only bytes that are held can show that a mapped file has changed under its stamp, and so its tag.
@@ -239,6 +239,8 @@ impl Maker<'_> {
 
     /// Returns `None` if it gains too little.
     fn compress(&self, plain_id: BlobId, plain: &[u8], coding: Coding) -> std::io::Result<Option<Arc<Blob>>> {
+        // Only now, so that a mount which hangs holds up no other's work.
+        let _permit = self.is_background.then(|| self.cache.background_work.take(true));
         let store = &self.cache.store;
         let id = plain_id.compressed_with(coding);
         let packed = match store.blob(id) {

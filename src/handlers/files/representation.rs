@@ -59,8 +59,6 @@ pub(super) struct Subject<'a> {
     /// It has, or could have, a coded form.
     pub varies: bool,
     pub modified: SystemTime,
-    /// It is known to be written to without a new date.
-    pub has_false_date: bool,
 }
 
 impl Subject<'_> {
@@ -75,13 +73,18 @@ impl Subject<'_> {
         SystemTime::UNIX_EPOCH + Duration::from_secs(since_1970.as_secs())
     }
 
-    pub fn describe(&self, Facts { fingerprint, length, coding, is_utf8 }: Facts) -> Representation {
+    /// With `has_false_date`, the file is known to have been written to without a new date.
+    pub fn describe(
+        &self,
+        Facts { fingerprint, length, coding, is_utf8 }: Facts,
+        has_false_date: bool,
+    ) -> Representation {
         let tag = fingerprint.tag();
         let modified = self.whole_seconds();
         let is_error_page = matches!(self.role, Role::ErrorPage(_));
         let is_dated = modified >= SystemTime::UNIX_EPOCH + YEAR_2000
             && self.time_until_dated().is_none()
-            && !self.has_false_date;
+            && !has_false_date;
 
         let validators = self.validators(&tag);
         let mut headers = Headers::with_capacity(validators.byte_len() + 160);

@@ -1,6 +1,6 @@
 //! Finds a precompressed file beside a plain one, such as `x.js.br`, and proves that it has the same bytes.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 use std::time::Instant;
 
 use twox_hash::XxHash3_128;
@@ -73,8 +73,11 @@ impl Sibling {
     }
 
     async fn compare(&self, io: &Io, plain: &Version) -> io::Result<Fingerprint> {
-        let packed = BlockingReader { io, file: &self.file, offset: 0 };
-        let mut decoder = self.coding.decoder(io::BufReader::with_capacity(PIECE_BYTES as usize, packed))?;
+        let mut packed = io::BufReader::with_capacity(
+            PIECE_BYTES as usize,
+            BlockingReader { io, file: &self.file, offset: 0 },
+        );
+        let mut decoder = self.coding.decoder(&mut packed)?;
         let mut decoded = Vec::new();
         let mut hasher = XxHash3_128::new();
         let size = plain.stamp().size;
@@ -86,7 +89,10 @@ impl Sibling {
             (decoded == piece).ok_or_else(differ)?;
             hasher.write(&piece);
         }
-        (decoder.read(&mut [0])? == 0).ok_or_else(differ)?;
+        // Brotli's decoder reads ahead, and reports what is left over at the read after its end.
+        (decoder.read(&mut [0])? + decoder.read(&mut [0])? == 0).ok_or_else(differ)?;
+        drop(decoder);
+        packed.fill_buf()?.is_empty().ok_or_else(|| io::Error::other("more follows its end"))?;
         Ok(Fingerprint::finish(&hasher))
     }
 }

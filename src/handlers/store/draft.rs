@@ -120,7 +120,9 @@ impl Draft {
         let before = self.written;
         let mut slices = Vec::from_iter(chunks.iter().map(|chunk| IoSlice::new(chunk)));
         let mut rest = &mut slices[..];
-        volume.retry_when_full(options, size - before, || Ok(write_all(file, &mut rest)?))?;
+        // One of unknown length is taken to be half done, so that it cannot empty the store and then fail.
+        let to_come = if self.announced == 0 { size } else { size - before };
+        volume.retry_when_full(options, to_come, || Ok(write_all(file, &mut rest)?))?;
         for chunk in chunks {
             self.checksum.update(chunk);
             self.tagger.update(chunk, size);

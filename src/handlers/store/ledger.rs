@@ -11,6 +11,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::name::is_action_result;
+
 const USE_CELLS: usize = 1 << 20;
 
 /// What a directory is taken to fill on the disk.
@@ -220,7 +222,8 @@ impl Ledger {
             let (time, name) = order.by_time.first()?.clone();
             let (_, size) = order.by_name[&name];
             match uses.cell(name.as_os_str().as_bytes()).load(Relaxed) {
-                read if read > time => order.set(&name, Some((read, size))),
+                // Its cell can be shared with a name whose reads do count.
+                read if read > time && !is_action_result(&name) => order.set(&name, Some((read, size))),
                 _ => return Some((name, size)),
             }
         }

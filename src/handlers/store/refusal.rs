@@ -54,10 +54,6 @@ impl Refusal {
         }
     }
 
-    pub fn is_full_disk(&self) -> bool {
-        matches!(self, Self::Disk(error) if is_full(error))
-    }
-
     /// Names the file, for the log.
     pub fn about(self, path: &std::path::Path) -> Self {
         match self {
@@ -67,7 +63,7 @@ impl Refusal {
     }
 }
 
-fn is_full(error: &io::Error) -> bool {
+pub(super) fn is_full(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 

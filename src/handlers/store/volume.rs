@@ -24,7 +24,7 @@ use super::found::{Found, modified};
 use super::ledger::{Ledger, Size, Uses, max_names};
 use super::name::{DRAFTS, Name, is_action_result};
 use super::options::Options;
-use super::refusal::Refusal;
+use super::refusal::{Refusal, is_full};
 use crate::error_context;
 use crate::handlers::files::{self, Directory};
 use crate::http::{CleanPath, Headers, StatusCode};
@@ -276,16 +276,20 @@ impl Volume {
     ) -> Result<T, Refusal> {
         loop {
             match change() {
-                Err(refusal) if refusal.is_full_disk() && options.evict && self.evict_for_disk(bytes) => {}
+                Err(Refusal::Disk(error))
+                    if is_full(&error) && options.evict && self.evict_for_disk(&error, bytes) => {}
                 outcome => return outcome,
             }
         }
     }
 
     /// Evicts one file, unless `bytes` would not fit even in place of them all.
-    fn evict_for_disk(&self, bytes: u64) -> bool {
-        let free = nix::sys::statvfs::statvfs(self.path())
-            .map_or(0, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
+    fn evict_for_disk(&self, error: &io::Error, bytes: u64) -> bool {
+        // Under a quota, what the filesystem has free is not ours.
+        let disk = nix::sys::statvfs::statvfs(self.path())
+            .ok()
+            .filter(|_| error.kind() == io::ErrorKind::StorageFull);
+        let free = disk.map_or(0, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()));
         let mut ledger = self.ledger();
         bytes <= free.saturating_add(ledger.used(true)) && self.evict_one(&mut ledger, Path::new(""))
     }

@@ -203,7 +203,9 @@ impl Store {
         let held = entry.blob.as_ref().and_then(|blob| locked.claim(blob.id));
         let new_bytes = if held.is_some() { 0 } else { load.bytes() };
         locked.remove(entry.key.hash);
-        let is_admitted = new_bytes <= self.capacity / 8
+        // The names of a large directory spare far more work than a file of their size.
+        let largest = self.capacity / if matches!(entry.found, Found::Listing) { 2 } else { 8 };
+        let is_admitted = new_bytes <= largest
             && locked.make_room(overhead + new_bytes, load.rivalry(entry.uses.load(Relaxed)));
         match (held, &entry.blob) {
             (Some(held), _) if is_admitted => entry.blob = Some(held),

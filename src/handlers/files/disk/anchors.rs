@@ -2,8 +2,9 @@
 //!
 //! They are resolved once and watched, so a look-up pays nothing for the links in them or for their number.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::hash::BuildHasher;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,6 +17,7 @@ use super::mounts::MountId;
 use super::walk::{Kind, Place, Scope, Stop, Walk};
 use super::watch::{Basis, Watcher, Watches};
 use crate::fs::Stamp;
+use crate::handlers::files::coding::Coding;
 
 /// How long it is believed that a private place which cannot be watched has not moved.
 const UNWATCHED_TIME: Duration = Duration::from_secs(1);
@@ -38,6 +40,8 @@ pub struct Anchor {
     basis: Option<Basis>,
     /// When to resolve again what the basis does not cover.
     refresh_at: Option<Instant>,
+    /// For a root, since when it has led to this place. For private places, when they were resolved.
+    since: Option<Instant>,
     /// One more than the last epoch in which the basis was found to hold.
     held_in: AtomicU64,
 }
@@ -64,18 +68,28 @@ impl Anchor {
         self.holds(watcher) && self.refresh_at.is_none_or(|time| Instant::now() < time)
     }
 
+    /// Whether these private places may have moved with `root`, without an event to say so.
+    pub fn may_predate(&self, root: &Self) -> bool {
+        self.refresh_at.is_some() && self.since <= root.since
+    }
+
+    /// A precompressed sibling has the bytes of its file, and so counts as that.
     pub fn has_path(&self, real_path: &Path) -> bool {
+        let path = real_path.as_os_str().as_bytes();
+        let mut plain = Coding::ALL.iter().filter_map(|coding| path.strip_suffix(coding.suffix().as_bytes()));
         self.paths.contains(real_path.as_os_str())
+            || plain.any(|plain| self.paths.contains(OsStr::from_bytes(plain)))
     }
 
     pub fn has_identity(&self, device: u64, inode: u64) -> bool {
         self.identities.contains(&(device, inode))
     }
 
-    /// Whether `real_path` is one of the places or lies in one, other than those that hold `root`.
+    /// Whether `real_path` is one of the places or lies in one. Those that hold `root` do not count for
+    /// what is inside `root`.
     /// `stamp` is that of a regular file.
     pub fn covers(&self, root: &Path, real_path: &Path, stamp: Option<&Stamp>) -> bool {
-        let below_root = || real_path.ancestors().take_while(|ancestor| !root.starts_with(ancestor));
+        let below_root = || real_path.ancestors().take_while(|ancestor| *ancestor != root);
         let is_one = |stamp: &Stamp| self.has_identity(stamp.device, stamp.inode);
         let mut directories = below_root().skip(usize::from(stamp.is_some()));
         stamp.is_some_and(is_one)
@@ -114,7 +128,15 @@ impl Anchors {
         let mut walk = Walk::for_anchor(scope);
         let root = walk.resolve(&Place::top(), path)?.filter(|root| root.kind == Kind::Directory);
         let (basis, watches) = walk.finish().unzip();
-        Ok(self.insert(scope, key, Anchor { root, basis, ..Anchor::default() }, Vec::from_iter(watches)))
+        let path_of = |root: &Option<Place>| root.as_ref().map(|root| root.path.clone());
+        let earlier = self.get(key).filter(|earlier| path_of(&earlier.root) == path_of(&root));
+        let since = earlier.map_or(Some(Instant::now()), |earlier| earlier.since);
+        Ok(self.insert(
+            scope,
+            key,
+            Anchor { root, basis, since, ..Anchor::default() },
+            Vec::from_iter(watches),
+        ))
     }
 
     /// A place on a network or FUSE mount that the look-up does not touch is taken by its text, since that
@@ -122,7 +144,7 @@ impl Anchors {
     pub fn resolve_private(&self, scope: Scope<'_>, key: AnchorKey, paths: &[PathBuf]) -> Arc<Anchor> {
         let passage = scope.passage.with_local(scope.mounts);
         let scope = Scope { passage: &passage, ..scope };
-        let mut anchor = Anchor::default();
+        let mut anchor = Anchor { since: Some(Instant::now()), ..Anchor::default() };
         let mut basis = scope.watcher.empty_basis();
         let mut all_watches = Vec::new();
         for path in paths {

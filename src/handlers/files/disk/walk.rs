@@ -85,12 +85,14 @@ pub struct Walk<'a> {
     pub scope: Scope<'a>,
     /// `None` once it is sure that not every change would raise an event.
     trail: Option<Trail>,
+    /// The directories that held the links which the latest path went through.
+    pub linked_from: Vec<PathBuf>,
 }
 
 impl<'a> Walk<'a> {
     /// Makes a walk whose result is good for one request.
     pub fn unwatched(scope: Scope<'a>) -> Self {
-        Self { scope, trail: None }
+        Self { scope, trail: None, linked_from: Vec::new() }
     }
 
     /// Makes a walk that sets up to `allowance` watches, unless too many are in use.
@@ -113,7 +115,7 @@ impl<'a> Walk<'a> {
         trail.hears_writes = hears_writes;
         trail.complete &= scope.mounts.generation == scope.watcher.mount_generation()
             && scope.mounts.at(Path::new("/")).is_some_and(Mount::is_local);
-        Self { scope, trail: Some(trail) }
+        Self { scope, trail: Some(trail), linked_from: Vec::new() }
     }
 
     fn trail(&mut self) -> Option<&mut Trail> {
@@ -153,6 +155,7 @@ impl<'a> Walk<'a> {
     /// Where `path` leads from the directory `start`; `None` if to nothing.
     pub fn resolve(&mut self, start: &Place, path: &Path) -> Result<Option<Place>, Stop> {
         let (mut at, mut ahead, mut links) = (start.clone(), Vec::new(), 0);
+        self.linked_from.clear();
         Self::put_ahead(&mut at, &mut ahead, path);
         while let Some(name) = ahead.pop() {
             if at.kind != Kind::Directory {
@@ -168,6 +171,7 @@ impl<'a> Walk<'a> {
                     links += 1;
                     let target = std::fs::read_link(&at.path)?;
                     at.path.pop();
+                    self.linked_from.push(at.path.clone());
                     Self::put_ahead(&mut at, &mut ahead, &target);
                 }
                 Some(kind) => at.kind = kind,
