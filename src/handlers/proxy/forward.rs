@@ -76,7 +76,8 @@ impl Proxy {
         let account = Account::new(&request, is_trusted);
         let mut headers = fields::onward(&request, options.pass_host, is_trusted);
         account.write(&mut headers, request.authority(), &prefix);
-        if headers.get("Authorization").is_some() || headers.get("Cookie").is_some() {
+        let private = self.0.private_channel(&request);
+        if private.is_some() || headers.get("Authorization").is_some() || headers.get("Cookie").is_some() {
             response = response.personal();
         }
         let body = request.take_body();
@@ -86,7 +87,7 @@ impl Proxy {
             headers.remove("Expect");
             headers.remove("Trailer");
         }
-        let onward = self.0.begin(&request, &target, headers);
+        let onward = self.0.begin(private.as_ref().unwrap_or(&self.0.shared), &request, &target, headers);
         let view = PublicView {
             prefix: prefix.into(),
             is_secure: account.is_secure,
@@ -115,11 +116,20 @@ impl Route {
         body.length().is_none() && !streams()
     }
 
-    /// Returns the upstream's request, less its body.
-    fn begin(&self, request: &Request<'_>, target: &str, headers: Headers) -> ClientRequest {
+    fn private_channel(&self, request: &Request<'_>) -> Option<Channel> {
         let open = || Channel { client: new_client(&self.options), group: self.shared.group.sticky() };
-        let private = self.logins.channel(request, open);
-        let Channel { client, group } = private.as_ref().unwrap_or(&self.shared);
+        self.logins.channel(request, open)
+    }
+
+    /// Returns the upstream's request, less its body.
+    fn begin(
+        &self,
+        channel: &Channel,
+        request: &Request<'_>,
+        target: &str,
+        headers: Headers,
+    ) -> ClientRequest {
+        let Channel { client, group } = channel;
         let mut onward = client
             .request_to_group(group, request.method().clone(), target)
             .headers(headers)

@@ -45,6 +45,30 @@ fn untidy_heads_and_chunks_are_mended() {
 }
 
 #[test]
+fn a_body_that_should_not_come_cannot_become_the_next_answer() {
+    let (home, upstream) = (Home::new(), Upstream::new());
+    let daemon = home.serve(&route(&upstream.url()));
+    for (method, answer, is_kept) in [
+        ("HEAD", "200 OK\r\nContent-Length: 9", false),
+        ("HEAD", "200 OK", false),
+        ("GET", "304 Same\r\nTransfer-Encoding: chunked", false),
+        ("GET", "204 None\r\nContent-Length: 9", false),
+        ("GET", "304 Same", true),
+        ("HEAD", "401 Go on\r\nWWW-Authenticate: NTLM abc\r\nContent-Length: 9", true),
+    ] {
+        let (mut client, mut server) = relayed(&daemon, &upstream, method, &[]);
+        server.send(format!("HTTP/1.1 {answer}\r\n\r\n"));
+        client.head();
+        client.send(request("GET", "/api", &[]));
+        assert_eq!(!server.ends_cleanly(), is_kept, "{answer}");
+        let mut next = if is_kept { server } else { upstream.accept() };
+        head(&mut next);
+        next.send("HTTP/1.0 200 OK\r\nContent-Length: 4\r\n\r\nnext");
+        assert_eq!(client.reply().ok(), "next");
+    }
+}
+
+#[test]
 fn a_reason_phrase_passes() {
     let (home, upstream) = (Home::new(), Upstream::new());
     let daemon = home.serve(&route(&upstream.url()));

@@ -126,6 +126,17 @@ fn a_login_by_ntlm_or_negotiate_holds_for_its_own_connection_alone() {
 }
 
 #[test]
+fn an_answer_on_a_logged_in_connection_is_not_made_shareable() {
+    let home = Home::new();
+    let daemon = home.serve(&(route(&intranet()) + "headers = { Cache-Control = \"public, max-age=9\" }"));
+    let mut user = daemon.wire();
+    user.get("/api", &["Authorization: NTLM hello"]);
+    user.get("/api", &["Authorization: NTLM proof"]).ok();
+    let reply = user.get("/api", &[]);
+    assert_eq!((reply.status, reply.header("Cache-Control")), (200, "private, max-age=9".into()));
+}
+
+#[test]
 fn a_login_is_not_lent_to_those_who_share_a_balancers_connection() {
     let home = Home::new();
     let daemon = home.start(&format!("{TRUSTING}{SITE}{}", route(&intranet())));

@@ -178,6 +178,9 @@ fn an_answer_keeps_its_fields_but_for_hops_and_the_configs() {
     let fields = ["Hop", "X-Frame-Options", "Set-Cookie", "Content-Length", "Cache-Control"]
         .map(|name| reply.header(name));
     assert_eq!(fields, ["", "DENY", "a, b", "7", "private, max-age=9"]);
+    let (mut client, mut server) = relayed(&daemon, &upstream, "GET", &[]);
+    server.send(OK);
+    client.reply().ok();
     for (answer, cache_control) in
         [("204 None\r\nCache-Control: private", "private"), ("404 None\r\nContent-Length: 0", "")]
     {
@@ -320,6 +323,20 @@ fn the_upstream_decides_whether_a_body_is_sent() {
         server.0.read_exact(&mut body).unwrap();
         assert_eq!(&body, b"body");
     }
+}
+
+#[test]
+fn a_success_that_has_begun_invites_the_body() {
+    let (home, upstream) = (Home::new(), Upstream::new());
+    let daemon = home.serve(&route(&upstream.url()));
+    let (mut client, mut server) =
+        relayed(&daemon, &upstream, "PUT", &["Expect: 100-continue", "Content-Length: 4"]);
+    server.send(CHUNKED);
+    while client.head().status != 200 {}
+    client.send("body");
+    let mut body = [0; 4];
+    server.0.read_exact(&mut body).unwrap();
+    assert_eq!(&body, b"body");
 }
 
 #[test]

@@ -302,7 +302,9 @@ impl Protocol for Connection {
         let Some(exchange) = &mut *slot else { return self.retire(lp) };
         let mut news = News::default();
         let read = exchange.download.read(input, &mut news);
-        if news.is_invited {
+        // A server that has begun a successful answer may well make it from the body.
+        let is_under_way = matches!(&exchange.download.stage, Stage::Body { is_success: true, decoder, .. } if !decoder.is_done());
+        if news.is_invited || is_under_way {
             exchange.stop_waiting(lp);
         } else if news.response.is_some() && exchange.stop_waiting(lp) {
             // The server has decided without the body, and cannot know that none will come.

@@ -114,15 +114,26 @@ impl Download {
     fn take_final(&mut self, head: ResponseHead) -> Result<ClientResponse, h1::Error> {
         let has_body = !self.head_only && h1::allows_body(head.status);
         let framing = if has_body { head.framing } else { Framing::Length(0) };
-        // If such a body does follow, it would be taken for the next response.
-        let announces_stray_body = head.status == StatusCode::NO_CONTENT
-            && matches!(head.framing, Framing::Chunked | Framing::Length(1..));
-        self.persists = head.persists && !announces_stray_body;
+        self.persists = head.persists && (has_body || !self.risks_stray_body(&head));
         self.keep_alive = head.keep_alive();
         let (feed, body) = stream::feed(framing.length());
         let decoder = Decoder::for_response(framing)?;
         self.stage = Stage::Body { decoder, feed, is_success: head.status.is_success() };
         Ok(response(head, Rc::clone(&self.url), body, None))
+    }
+
+    /// Whether a response that may have no body announces one. Careless servers then send it, at any time
+    /// later, and it would be taken for the next response.
+    fn risks_stray_body(&self, head: &ResponseHead) -> bool {
+        let is_announced = match head.framing {
+            Framing::Length(length) => length > 0,
+            Framing::Chunked => true,
+            Framing::UntilClose => self.head_only,
+        };
+        // A login of this kind can only go on over the same connection.
+        let continues_login =
+            |challenge: &[u8]| challenge.starts_with(b"NTLM ") || challenge.starts_with(b"Negotiate ");
+        is_announced && !head.headers.values("WWW-Authenticate").any(continues_login)
     }
 
     /// Returns the response of a 101. `open` makes the tunnel, given its first bytes.
