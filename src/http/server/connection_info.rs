@@ -9,6 +9,8 @@ use super::forwarded::Trusted;
 use crate::net::link::peer::Announced;
 use crate::net::{Address, Link};
 
+type PeerBorrower<'a> = dyn FnMut(&Address, &mut Option<Box<dyn Any>>) + 'a;
+
 /// A connection of any transport.
 pub(super) trait ConnectionInfo: Any {
     fn peer_address(&self) -> io::Result<Address>;
@@ -21,7 +23,7 @@ pub(super) trait ConnectionInfo: Any {
 
     /// Lends the peer's address, and a place for a value that is to last as long as the connection. It
     /// does nothing while the peer is unknown.
-    fn with_peer(&self, borrower: &mut dyn FnMut(&Address, &mut Option<Box<dyn Any>>));
+    fn with_peer(&self, borrower: &mut PeerBorrower<'_>);
 }
 
 impl ConnectionInfo for Link {
@@ -37,7 +39,7 @@ impl ConnectionInfo for Link {
         self.announced() == Announced::Nobody
     }
 
-    fn with_peer(&self, borrower: &mut dyn FnMut(&Address, &mut Option<Box<dyn Any>>)) {
+    fn with_peer(&self, borrower: &mut PeerBorrower<'_>) {
         Link::with_peer(self, borrower);
     }
 }

@@ -102,10 +102,12 @@ pub struct Response {
     extras: Option<Box<Extras>>,
 }
 
+type FilterFn = Box<dyn FnOnce(&mut Loop, Reply, Response)>;
+
 struct Filter {
     /// The fields that were added outside the filter. They stay, whatever it makes of the reply.
     outer: Headers,
-    call: Box<dyn FnOnce(&mut Loop, Reply, Response)>,
+    call: FilterFn,
 }
 
 #[derive(Default)]
