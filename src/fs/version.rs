@@ -194,7 +194,7 @@ impl Version {
         .await
     }
 
-    /// Notes the first bytes, and with `both_ends` the last, for a long transfer to compare with.
+    /// Notes the first bytes, and with `both_ends` the last, for a slow transfer to compare with.
     pub(super) async fn take_samples(&self, io: &Io, both_ends: bool) -> io::Result<()> {
         let samples = [(&self.0.head, self.head()), (&self.0.tail, self.tail())];
         for (sample, range) in samples.into_iter().take(1 + usize::from(both_ends)) {

@@ -14,6 +14,7 @@ use super::entry::{Entry, Found, Key, Source, Variant};
 use super::listing::Listings;
 use super::lookup::{Loaded, Lookup};
 use super::reply::{self, Content};
+use super::represent::SMALL_FILE_REQUESTS;
 use super::representation::Role;
 use super::spa;
 use crate::fs::Contents;
@@ -34,13 +35,23 @@ struct Inner {
     disks: Rc<Disks>,
     listings: Rc<Listings>,
     latecomers: Latecomers<Key, SavedRequest>,
-    /// The latest look-up found nothing, as those of a scan do.
-    is_scanned: Cell<bool>,
+    /// How the latest look-up ended, which says where the next is cheapest to begin.
+    trend: Cell<Trend>,
     /// For cleaning a path without an allocation.
     scratch: Cell<Vec<u8>>,
 }
 
 type Waiting = (SavedRequest, Response);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Trend {
+    Passing,
+    /// It found nothing, as those of a scan do. The ring passes a name that the kernel has never seen to a
+    /// worker, which costs more than a plain call.
+    Missing,
+    /// Its file was kept, as most are while the cache fills. That takes a thread in any case.
+    Kept,
+}
 
 /// How a file is asked for, which decides whether it is kept.
 struct Demand {
@@ -66,7 +77,7 @@ impl Files {
             disks,
             listings,
             latecomers: Latecomers::default(),
-            is_scanned: Cell::new(false),
+            trend: Cell::new(Trend::Passing),
             scratch: Cell::default(),
         }))
     }
@@ -201,6 +212,8 @@ impl Files {
     fn look_up(&self, lp: &mut Loop, root: &Arc<Root>, key: Key, demand: Demand, waiting: Vec<Waiting>) {
         let index = &self.0.index;
         self.0.latecomers.job_begins(key.clone());
+        let trend = self.0.trend.get();
+        let may_keep = trend == Trend::Kept && demand.requests >= SMALL_FILE_REQUESTS;
         let lookup = Lookup {
             cache: Arc::clone(&index.cache),
             root: Arc::clone(root),
@@ -209,10 +222,9 @@ impl Files {
             requests: demand.requests,
             is_zero_copy: demand.is_zero_copy,
             is_background: false,
-            may_keep: false,
+            may_keep,
         };
-        // The ring passes a name that the kernel has never seen to a worker, which costs more than a plain call.
-        let queue = if self.0.is_scanned.get() { Queue::Threads } else { Queue::Files };
+        let queue = if may_keep || trend == Trend::Missing { Queue::Threads } else { Queue::Files };
         let this = self.clone();
         let root = Arc::clone(root);
         self.start(lp, queue, lookup, move |lp, ended| this.looked_up(lp, &root, key, waiting, ended));
@@ -253,7 +265,11 @@ impl Files {
                 return;
             }
         };
-        self.0.is_scanned.set(matches!(entry.found, Found::Missing));
+        self.0.trend.set(match entry.found {
+            Found::Missing => Trend::Missing,
+            _ if job.may_keep && entry.basis.is_some() && !entry.retired.load(Relaxed) => Trend::Kept,
+            _ => Trend::Passing,
+        });
         // A latecomer may have been sent after a change that the look-up came too early to see.
         if latecomers.is_empty() || (index.catch_up(lp).is_some() && entry.is_current(&index.cache.watcher)) {
             waiting.append(&mut latecomers);

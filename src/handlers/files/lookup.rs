@@ -135,7 +135,7 @@ impl Lookup {
             && scope.passage.lane().is_local()
             && !scope.watcher.is_over_budget()
             && self.cache.store.would_admit(Load::Nothing, self.requests);
-        Ok(if locator.walk.is_watching() {
+        Ok(if locator.walk.is_watching() && (is_worth_watching || previous.is_some()) {
             Attempt::Done(self.keep(Entry::new(self.key.clone(), found), locator).into())
         } else if is_worth_watching && !self.may_keep {
             Attempt::WorthWatching
