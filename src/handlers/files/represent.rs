@@ -25,6 +25,9 @@ use crate::fs::{Io, Version};
 /// Larger files are neither held in memory nor compressed.
 const MAX_KEPT_BYTES: u64 = 8 << 20;
 
+/// Up to here, reading a file in the look-up is cheaper than a second job that sends it.
+const READ_AT_ONCE_BYTES: u64 = 64 << 10;
+
 /// Smaller files gain less than the header costs.
 const MIN_COMPRESSED_BYTES: u64 = 128;
 
@@ -271,9 +274,18 @@ impl Maker<'_> {
             }
             return passing(self.facts(choice, &[], None).await?, Source::Disk(file.clone()));
         }
+        let memory = &self.cache.memory;
+        let is_remembered = size > READ_AT_ONCE_BYTES && !may_be_mapped(file.stamp(), self.is_in_memory);
+        if is_remembered && let Some(fingerprint) = memory.fingerprint(file.stamp()) {
+            return passing(self.facts(choice, &[], Some(fingerprint)).await?, Source::Disk(file.clone()));
+        }
         if let Some(lease) = self.cache.budget.lease(size as usize) {
             let Some(bytes) = file.read_whole(self.io).await? else { return Ok(Outcome::Changed) };
-            let facts = self.facts(choice, &bytes, Some(Fingerprint::of(&bytes))).await?;
+            let fingerprint = Fingerprint::of(&bytes);
+            if is_remembered {
+                memory.note_fingerprint(file.stamp(), fingerprint);
+            }
+            let facts = self.facts(choice, &bytes, Some(fingerprint)).await?;
             return passing(facts, Source::Memory(lease.hold(bytes)));
         }
         let mut hasher = Box::new(XxHash3_128::new());

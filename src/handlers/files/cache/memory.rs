@@ -33,6 +33,8 @@ pub struct Memory {
     hasher: foldhash::quality::RandomState,
     /// Counts requests by stamp, and versions by inode.
     versions: Sketch,
+    /// Of files that are too large to read again just for their tags, by a hash of the stamp.
+    fingerprints: Mutex<HashMap<u64, Fingerprint>>,
     /// By a hash of both stamps.
     siblings: Mutex<HashMap<u64, SiblingVerdict>>,
     /// Until when background work on a version is not ordered.
@@ -59,6 +61,7 @@ impl Memory {
         Self {
             hasher: Default::default(),
             versions: Sketch::new(128 << 10),
+            fingerprints: Mutex::default(),
             siblings: Mutex::default(),
             postponed: Mutex::default(),
             false_stamps: Mutex::default(),
@@ -85,6 +88,14 @@ impl Memory {
             true => (false, self.versions.count(file, Instant::now())),
             false => (true, self.versions.add(file, Instant::now())),
         }
+    }
+
+    pub fn fingerprint(&self, stamp: &Stamp) -> Option<Fingerprint> {
+        lock(&self.fingerprints).get(&self.hash(stamp)).copied()
+    }
+
+    pub fn note_fingerprint(&self, stamp: &Stamp, fingerprint: Fingerprint) {
+        insert(&mut lock(&self.fingerprints), self.hash(stamp), fingerprint);
     }
 
     pub fn sibling(&self, stamps: [&Stamp; 2]) -> Option<SiblingVerdict> {
