@@ -45,7 +45,7 @@ pub struct Stats {
     pub timers: usize,
     /// Offloaded jobs that wait or run.
     pub jobs: usize,
-    /// Values behind a [`Key`], and open connections.
+    /// Values behind a [`Key`](crate::Key), and open connections.
     pub stored: usize,
     /// Callbacks that have run past the stall threshold.
     pub stalls: u64,
