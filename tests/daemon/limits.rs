@@ -116,13 +116,13 @@ fn an_upstream_is_heard_up_to_each_limit() {
         proxy::head(&mut server);
         let _refused =
             server.0.get_mut().write_all(format!("{before}HTTP/1.0 204 \r\n{fields}\r\n").as_bytes());
-        client.head().status
+        std::iter::repeat_with(|| client.head().status).find(|&status| status != 102).unwrap()
     };
     at_and_past(256 << 10, [204, 502], |size| {
         answer(String::new(), format!("X: {}\r\n", "x".repeat(size - 22)))
     });
     at_and_past(1024, [204, 502], |count| answer(String::new(), "X: x\r\n".repeat(count)));
-    at_and_past(32, [204, 502], |count| answer("HTTP/1.1 102 \r\n\r\n".repeat(count), String::new()));
+    at_and_past(10_000, [204, 502], |count| answer("HTTP/1.1 102 \r\n\r\n".repeat(count), String::new()));
     at_and_past(7, [204, 508], |count| {
         daemon
             .send("OPTIONS", "/api", &["Max-Forwards: 0", &format!("Via: {}", "1.1 ringloop,".repeat(count))])
