@@ -14,7 +14,6 @@ use super::entry::{Entry, Found, Key, Source, Variant};
 use super::listing::Listings;
 use super::lookup::{Loaded, Lookup};
 use super::reply::{self, Content};
-use super::represent::SMALL_FILE_REQUESTS;
 use super::representation::Role;
 use super::spa;
 use crate::fs::Contents;
@@ -213,7 +212,7 @@ impl Files {
         let index = &self.0.index;
         self.0.latecomers.job_begins(key.clone());
         let trend = self.0.trend.get();
-        let may_keep = trend == Trend::Kept && demand.requests >= SMALL_FILE_REQUESTS;
+        let may_keep = trend == Trend::Kept;
         let lookup = Lookup {
             cache: Arc::clone(&index.cache),
             root: Arc::clone(root),

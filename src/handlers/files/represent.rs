@@ -33,7 +33,7 @@ const MIN_COMPRESSED_BYTES: u64 = 128;
 
 /// How many requests it takes before a file is kept, even where there is room. Keeping costs several reads.
 /// The smallest get in first, since they would displace the others later.
-pub(super) const SMALL_FILE_REQUESTS: u32 = 2;
+const SMALL_FILE_REQUESTS: u32 = 2;
 const FIRST_KEPT_BYTES: usize = 32 << 10;
 const LARGE_FILE_REQUESTS: u32 = 4;
 /// Where a file can be sent without a copy, memory wins only for one that is hot enough to stay in the CPU's cache.
@@ -166,7 +166,12 @@ impl Maker<'_> {
             store.would_admit(Load::Computed(size / 3), self.requests)
                 && (self.is_background || !self.cache.memory.is_postponed(self.work))
         } else if is_small(choice.file) {
-            let needed = if size <= FIRST_KEPT_BYTES { SMALL_FILE_REQUESTS } else { LARGE_FILE_REQUESTS };
+            let needed = match size <= FIRST_KEPT_BYTES {
+                // Its watches are set, which is most of the cost.
+                true if self.may_keep => 1,
+                true => SMALL_FILE_REQUESTS,
+                false => LARGE_FILE_REQUESTS,
+            };
             (self.requests >= needed || self.is_background || self.is_in_memory)
                 && store.would_admit(Load::Read(size), self.requests)
         } else {
