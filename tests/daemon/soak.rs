@@ -61,7 +61,7 @@ fn visit(addresses: &[SocketAddr], dice: &mut Rng) {
             send("PUT", "/s", &["authorization: Bearer token"], &body).status,
             201 | 204 | 507
         ),
-        6 => Some(send("GET", "/s", &[], &[]))
+        6 => Some(send("GET", "/s", &["authorization: Bearer token"], &[]))
             .filter(|reply| reply.status != 404)
             .iter()
             .for_each(|reply| verify(&reply.body)),
