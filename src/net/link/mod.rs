@@ -46,9 +46,10 @@ pub(crate) struct Link {
     /// The protocol owns the link, and the loop owns the protocol, so the end of the loop frees both.
     protocol: Cell<Option<(Weak<dyn Protocol>, Ticket)>>,
     queued: RefCell<Option<Outgoing>>,
-    sending_bytes: Cell<usize>,
+    /// Narrow, as are the other counts, since every idle connection pays for them. It saturates.
+    sending_bytes: Cell<u32>,
     /// What the kernel held undelivered when it was last asked.
-    undelivered_bytes: Cell<u32>,
+    undelivered_kib: Cell<u16>,
     send: Cell<Option<OpId>>,
     receive: Cell<Option<OpId>>,
     style: Cell<Style>,
@@ -100,7 +101,7 @@ impl Link {
             protocol: Cell::new(None),
             queued: RefCell::new(None),
             sending_bytes: Cell::new(0),
-            undelivered_bytes: Cell::new(0),
+            undelivered_kib: Cell::new(0),
             send: Cell::new(None),
             receive: Cell::new(None),
             style: Cell::new(Style::First),

@@ -28,7 +28,7 @@ impl Link {
     /// Bytes of output that the socket has not taken yet.
     #[inline]
     pub fn backlog(&self) -> usize {
-        self.sending_bytes.get()
+        self.sending_bytes.get() as usize
             + self.with_tls(|tls| tls.unsealed_bytes()).unwrap_or(0)
             + self.queued.borrow().as_ref().map_or(0, |queued| queued.len())
     }
@@ -53,7 +53,7 @@ impl Link {
         if output.is_empty() || self.is_closed() {
             return output.recycle();
         }
-        self.sending_bytes.set(output.len());
+        self.sending_bytes.set(output.len().try_into().unwrap_or(u32::MAX));
         let (op, this) =
             (Op::Send { socket: self.socket.clone(), output, more: self.corked.get() }, self.clone());
         self.send.set(Some(lp.start(op, move |lp, completion| this.transmitted(lp, completion))));

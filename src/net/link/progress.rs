@@ -12,9 +12,6 @@ use crate::reactor::Loop;
 /// A peer that has moved this much has made real progress.
 const STRIDE_BYTES: u16 = 16 << 10;
 
-/// A smaller change in the kernel's queue may be only the answer to a ping.
-const NOTABLE_BYTES: u32 = 1 << 10;
-
 impl Link {
     /// Counts bytes that have gone to the peer or come from it.
     #[inline]
@@ -32,14 +29,11 @@ impl Link {
     /// The kernel takes megabytes, and asks for more only when a third of them has gone. So a slow reader
     /// can go for minutes without a completion.
     pub fn is_draining(&self) -> bool {
-        let now = self.socket.unsent_bytes().map_or(0, |bytes| bytes as u32);
-        let before = self.undelivered_bytes.get();
-        if now.abs_diff(before) < NOTABLE_BYTES {
-            return false;
-        }
-        self.undelivered_bytes.set(now);
-        self.note_moved(before.saturating_sub(now) as usize);
-        now > 0
+        // In whole KiB, so that the answer to a ping is no change.
+        let now = self.socket.unsent_bytes().map_or(0, |bytes| (bytes >> 10).try_into().unwrap_or(u16::MAX));
+        let before = self.undelivered_kib.replace(now);
+        self.note_moved(usize::from(before.saturating_sub(now)) << 10);
+        now > 0 && now != before
     }
 
     /// Looks for the reset or the end that a paused link would not receive, and tells the protocol later.

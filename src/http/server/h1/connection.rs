@@ -50,8 +50,6 @@ struct State {
     backlog: Backlog,
     framer: Framer,
     exchange: Exchange,
-    /// Counts requests, so that a late answer cannot be taken for the next one's.
-    serial: u32,
     deadline: Deadline,
     persistence: Persistence,
     input: InputEnd,
@@ -86,7 +84,7 @@ enum InputEnd {
 
 impl State {
     fn id(&self) -> ExchangeId {
-        self.serial.into()
+        self.framer.serial.into()
     }
 
     /// A client with further requests in the pipeline is still there.
@@ -106,7 +104,6 @@ impl Connection {
                 backlog: Backlog::default(),
                 framer: Framer::default(),
                 exchange: Exchange::default(),
-                serial: 0,
                 deadline: endpoint.server.connections.hand_over(deadline, this.clone()),
                 persistence: Persistence::KeepAlive,
                 input: InputEnd::Unseen,
@@ -204,7 +201,7 @@ impl Connection {
         let content = (head.framing != Framing::Length(0))
             .then_some(Content { length: head.framing.length(), expects_continue: head.expects_continue });
         let mut state = self.state.borrow_mut();
-        state.serial = state.serial.checked_add(1).unwrap_or(1);
+        state.framer.serial = state.framer.serial.checked_add(1).unwrap_or(1);
         state.is_old = head.version == Version::HTTP_10;
         state.deadline.reset();
         if !head.persists {
@@ -230,7 +227,7 @@ impl Connection {
         let mut state = self.state.borrow_mut();
         let is_unread = state.exchange.is_over();
         if is_unread {
-            state.serial = state.serial.wrapping_add(1);
+            state.framer.serial = state.framer.serial.wrapping_add(1);
             state.is_old = false;
             state.exchange.begin(lp, &self.endpoint.server, &*self.link, None, None);
         }
@@ -305,7 +302,7 @@ impl Connection {
             _ if !self.link.is_drained() => Wait::Send,
             // Its client may have gone, which only a further send would show.
             Wait::Stream | Wait::Events | Wait::Endless if state.input != InputEnd::Unseen => Wait::Send,
-            Wait::Idle if state.serial == 0 || !state.backlog.is_empty() => Wait::Head,
+            Wait::Idle if state.framer.serial == 0 || !state.backlog.is_empty() => Wait::Head,
             wait => wait,
         };
         let connections = &self.endpoint.server.connections;

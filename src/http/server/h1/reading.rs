@@ -60,6 +60,8 @@ pub(super) struct RawHead<'a> {
 #[derive(Default)]
 pub(super) struct Framer {
     scanner: Scanner,
+    /// Counts requests, so that a late answer cannot be taken for the next one's.
+    pub serial: u32,
     body: Option<Box<Decoder>>,
 }
 
