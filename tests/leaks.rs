@@ -26,6 +26,11 @@ fn resident_kib() -> usize {
 /// Starts one of everything, none of which ends by itself.
 fn start_everything(lp: &mut Loop, root: &Path) {
     start_transfers(lp, root);
+    start_on_the_loop(lp, root);
+}
+
+/// Starts all that hands no large buffer to another thread.
+fn start_on_the_loop(lp: &mut Loop, _: &Path) {
     let server = http::create_server(|lp, request, response| match request.path() {
         "/upload" => _ = request.body().collect(lp, 100, |lp, _| response.send(lp, ())),
         "/download" => response.stream(lp).write(lp, vec![0; 16 << 20], |lp, writer| _ = lp.insert(writer)),
@@ -145,9 +150,9 @@ fn no_descriptor_or_memory_outlives_its_loop() {
     let root = directory.path();
     std::fs::File::create(root.join("large")).unwrap().set_len(1 << 30).unwrap();
     let baseline = descriptors();
-    let ends = |end: fn(&mut Loop), millis| {
+    let ends = |start: fn(&mut Loop, &Path), end: fn(&mut Loop), millis| {
         let main = |lp: &mut Loop| {
-            start_everything(lp, root);
+            start(lp, root);
             lp.set_timeout(Duration::from_millis(millis), end);
         };
         let ended = std::panic::catch_unwind(|| ringloop::run(main).unwrap());
@@ -156,8 +161,8 @@ fn no_descriptor_or_memory_outlives_its_loop() {
         eventually(|| descriptors() == baseline);
     };
     for millis in [0, 1, 2, 50, 200] {
-        ends(Loop::stop, millis);
-        ends(|_| std::panic::resume_unwind(Box::new(())), millis);
+        ends(start_everything, Loop::stop, millis);
+        ends(start_everything, |_| std::panic::resume_unwind(Box::new(())), millis);
     }
 
     transfers_that_are_given_up_leave_nothing(root);
@@ -167,8 +172,19 @@ fn no_descriptor_or_memory_outlives_its_loop() {
     eventually(|| descriptors() == baseline);
 
     // The count is by thread, so what the pool's threads free shows as kept: a few KiB a loop.
-    let kept = allocation_counter::measure(|| (0..10).for_each(|_| ends(Loop::stop, 20))).bytes_current;
+    let kept = allocation_counter::measure(|| (0..10).for_each(|_| ends(start_on_the_loop, Loop::stop, 20)))
+        .bytes_current;
     assert!(kept < 10 * (32 << 10), "{kept} bytes were kept");
+
+    // The buffers of transfers pass between threads, so they are judged by the process's size. These loops
+    // upload 80 MiB.
+    let trimmed_kib = || {
+        ringloop::trim_allocator();
+        resident_kib()
+    };
+    let before = trimmed_kib();
+    (0..40).for_each(|_| ends(start_transfers, Loop::stop, 20));
+    eventually(|| trimmed_kib() < before + (24 << 10));
 
     let before = resident_kib();
     (0..1000).for_each(|_| ringloop::run(|lp| _ = lp.set_timeout(Duration::ZERO, |_| ())).unwrap());
