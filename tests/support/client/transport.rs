@@ -31,10 +31,11 @@ pub fn connect(
     if has_small_buffer {
         socket.set_recv_buffer_size(64 << 10)?;
     }
+    // Before it has timeouts, with which a connect that is interrupted would not be restarted.
+    socket.connect(&address.into())?;
     socket.set_read_timeout(Some(PATIENCE))?;
     socket.set_write_timeout(Some(PATIENCE))?;
     socket.set_tcp_nodelay(true)?;
-    socket.connect(&address.into())?;
     let share = |stream| Socket { stream: Rc::new(stream), sipped: Rc::default() };
     if !protocol.is_secure() {
         let socket = share(socket.into());
