@@ -53,6 +53,7 @@ fn idle_tunnels_event_streams_and_clients_do_not_hold_up_a_stop() {
 }
 
 #[test]
+#[ignore = "needs to set affinities, which the shipped seccomp profile does not allow"]
 fn a_reload_survives_a_change_of_cpus() {
     let home = Home::new();
     home.write("ringloop.toml", SITE);
