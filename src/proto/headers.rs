@@ -106,6 +106,8 @@ impl Headers {
     }
 
     /// As [`append`](Self::append), for a value that is the concatenation of `parts`.
+    // Inlined, so that the checks of a constant name cost nothing.
+    #[inline(always)]
     pub fn append_parts<'a>(
         &mut self,
         name: &str,
@@ -225,14 +227,27 @@ impl Headers {
     }
 
     /// The first value of that name, in any case.
+    #[inline]
     pub fn get(&self, name: &str) -> Option<&[u8]> {
         self.values(name).next()
     }
 
     /// Returns each value of that name, in any case.
+    #[inline]
     pub fn values(&self, name: &str) -> impl Iterator<Item = &[u8]> {
-        let lines = if self.names.may_overlap(NameSet::of(name)) { &self.lines[..] } else { &[] };
-        fields(lines).filter(move |field| field.0.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+        let mut rest = if self.names.may_overlap(NameSet::of(name)) { &self.lines[..] } else { &[] };
+        std::iter::from_fn(move || {
+            while !rest.is_empty() {
+                let line;
+                (line, rest) = rest.split_at(memchr::memchr(b'\n', rest)? + 1);
+                if line.get(name.len()) == Some(&b':')
+                    && line[..name.len()].eq_ignore_ascii_case(name.as_bytes())
+                {
+                    return line.get(name.len() + 2..line.len() - 2);
+                }
+            }
+            None
+        })
     }
 
     /// Whether there are no fields.

@@ -2,7 +2,7 @@
 
 use foldhash::HashSet;
 
-use super::forwarding;
+use super::forwarding::{self, add};
 use crate::http::{Headers, Method, Request, Version, decimal, is_hop_by_hop, members};
 
 /// The fields of one message that end at this hop.
@@ -86,10 +86,6 @@ pub(super) fn onward(request: &Request<'_>, pass_host: bool, is_trusted: bool) -
     };
     add(&mut out, "Via", [via.as_bytes()]);
     out
-}
-
-fn add<'a>(out: &mut Headers, name: &str, parts: impl IntoIterator<Item = &'a [u8]>) {
-    out.append_parts(name, parts).expect("the fields of a request are well formed");
 }
 
 /// Returns those of a request's trailers that may stand in its head instead (RFC 9530).

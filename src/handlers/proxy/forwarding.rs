@@ -79,27 +79,24 @@ impl Account {
 
     /// Adds the fields. `prefix` is what was taken off the path.
     pub fn write(&self, out: &mut Headers, host: &str, prefix: &str) {
-        let mut add = |name: &str, parts: &mut dyn Iterator<Item = &[u8]>| {
-            out.append_parts(name, parts).expect("addresses, a host and a path have no control characters");
-        };
         let scheme = if self.is_secure { "https" } else { "http" };
         let mut hops = self.earlier.iter().chain(&self.peer);
         let client = hops.next();
         if let Some(client) = client {
             let later = hops.clone().flat_map(|hop| [b", ", hop.text()]);
-            add("X-Forwarded-For", &mut [client.text()].into_iter().chain(later));
-            add("X-Real-IP", &mut [client.text()].into_iter());
+            add(out, "X-Forwarded-For", std::iter::once(client.text()).chain(later));
+            add(out, "X-Real-IP", [client.text()]);
         }
-        for (name, value) in
-            [("X-Forwarded-Proto", scheme), ("X-Forwarded-Host", host), ("X-Forwarded-Prefix", prefix)]
-        {
-            if !value.is_empty() {
-                add(name, &mut [value.as_bytes()].into_iter());
-            }
+        add(out, "X-Forwarded-Proto", [scheme.as_bytes()]);
+        if !host.is_empty() {
+            add(out, "X-Forwarded-Host", [host.as_bytes()]);
+        }
+        if !prefix.is_empty() {
+            add(out, "X-Forwarded-Prefix", [prefix.as_bytes()]);
         }
         let node = client.map_or(&b"unknown"[..], Hop::node);
         let first = [b"for=", node, b";proto=", scheme.as_bytes(), b";host=\"", host.as_bytes(), b"\""];
-        add("Forwarded", &mut first.into_iter().chain(hops.flat_map(|hop| [b", for=", hop.node()])));
+        add(out, "Forwarded", first.into_iter().chain(hops.flat_map(|hop| [b", for=", hop.node()])));
     }
 }
 
@@ -128,4 +125,10 @@ impl Hop {
     fn text(&self) -> &[u8] {
         self.node().trim_prefix(b"\"[").trim_suffix(b"]\"")
     }
+}
+
+/// Adds a field that is made of a request's own parts and of addresses.
+#[inline(always)]
+pub(super) fn add<'a>(out: &mut Headers, name: &str, parts: impl IntoIterator<Item = &'a [u8]>) {
+    out.append_parts(name, parts).expect("the parts of a request are well formed");
 }

@@ -153,7 +153,9 @@ impl ClientRequest {
 
     /// Adds `headers`, less those about framing and the connection, which a list that was received may have.
     pub fn headers(self, mut headers: Headers) -> Self {
-        headers.retain(|name, _| !is_transports(name) || is_date(name));
+        if headers.may_have_transports() {
+            headers.retain(|name, _| !is_transports(name) || is_date(name));
+        }
         self.set(|plan| match &mut plan.request.headers {
             own if own.is_empty() => *own = headers,
             own => own.extend(&headers),
