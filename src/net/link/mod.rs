@@ -74,6 +74,8 @@ enum Style {
     Repeating,
     /// One at a time, for a peer that has filled a shared buffer.
     Single,
+    /// As `Single`, between inputs that were large.
+    Resting,
     /// Into a buffer of its own, whose size is this power of two. `is_due` if bytes are there for it already.
     Bulk { power: u8, is_due: bool },
 }
@@ -198,20 +200,30 @@ impl Link {
     #[inline]
     pub fn expect_little(&self, lp: &mut Loop) {
         if let Style::Bulk { is_due: false, .. } = self.style.get() {
-            self.style.set(Style::Single);
-            if let Some(receive) = self.receive.get() {
-                lp.cancel(receive);
-            }
+            self.restyle(lp, Style::Resting);
+        }
+    }
+
+    /// Undoes [`Self::expect_little`], since a peer that has sent much will mostly do so again.
+    #[inline]
+    pub fn expect_as_before(&self, lp: &mut Loop) {
+        if self.style.get() == Style::Resting {
+            self.restyle(lp, Style::Bulk { power: MAX_RECEIVE_BYTES.ilog2() as u8, is_due: false });
+        }
+    }
+
+    /// A receive that is pending is made anew.
+    fn restyle(&self, lp: &mut Loop, style: Style) {
+        self.style.set(style);
+        if let Some(receive) = self.receive.get() {
+            lp.cancel(receive);
         }
     }
 
     /// Makes one receive at a time from now on, since a repeating one takes all that a peer sends.
     pub fn stop_repeating(&self, lp: &mut Loop) {
         if self.style.get() == Style::Repeating {
-            self.style.set(Style::Single);
-            if let Some(receive) = self.receive.get() {
-                lp.cancel(receive);
-            }
+            self.restyle(lp, Style::Single);
         }
     }
 

@@ -95,6 +95,8 @@ impl Transport for Connection {
         // A large body may otherwise come right behind its head, before anyone can ask for less.
         if budget::is_tight() {
             self.link.stop_repeating(lp);
+        } else {
+            self.link.expect_as_before(lp);
         }
         self.set_alarm(lp, self.silence_limit(patience));
         self.settle(lp);
@@ -202,10 +204,7 @@ impl Connection {
         let is_read = matches!(&download.stage, Stage::Body { decoder, .. } if decoder.is_done());
         if is_read && download.persists && upload.is_none() && self.link.backlog() == 0 {
             self.link.set_in_background(lp, true);
-            // A connection that has carried a large body will mostly carry another, and soon expires otherwise.
-            if budget::is_tight() {
-                self.link.expect_little(lp);
-            }
+            self.link.expect_little(lp);
             self.link.resume(lp);
             (self.on_vacancy)(lp, self.clone(), download.keep_alive);
         } else if let Some(response) = download.into_tunnel(|early| {
