@@ -339,7 +339,7 @@ impl Connection {
         let unsent = self.link.backlog();
         let limit = if budget::is_tight() { MAX_UNSENT_BYTES / 16 } else { MAX_UNSENT_BYTES };
         let has_room = if state.exchange.is_sending_file() { self.link.is_drained() } else { unsent < limit };
-        Room { send: usize::MAX, fetch: has_room.then_some(2 * limit), unsent }
+        Room { send: usize::MAX, fetch: has_room.then_some(limit), unsent }
     }
 
     fn take_step(self: &Rc<Self>, lp: &mut Loop, state: &mut State, step: Step) -> io::Result<()> {
