@@ -155,7 +155,12 @@ fn a_hot_script_gets_into_a_cache_full_of_small_files_and_a_crawl_leaves_it_ther
     };
     crawl(&mut wire, 0..1000);
     assert!(cache.size() > 1_000_000);
-    let misses = (0..200).filter(|_| !is_hit(&cache, &mut wire, "/app.js", GZIP)).count();
+    // It gets in by a job in the background, which a busy machine may be slow to run.
+    let misses_at_rest = |_: &u32| {
+        eventually(|| server.on_loop(|lp, _| lp.stats().jobs) == 0);
+        !is_hit(&cache, &mut wire, "/app.js", GZIP)
+    };
+    let misses = (0..200).filter(misses_at_rest).count();
     assert!(misses < 50, "{misses} misses");
     crawl(&mut wire, 1000..3000);
     assert_eq!(wire.get("/app.js", GZIP).header("Content-Encoding"), "gzip");
