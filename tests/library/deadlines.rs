@@ -198,8 +198,13 @@ fn streams_are_not_cancelled_while_they_wait_their_turn() {
         };
         let server = Observed::limited(protocol, |limits| limits.send_timeout = AMPLE);
         let connection = server.connect_with(windows);
+        connection.get("/").ok();
+        // The server holds still meanwhile, or the client could read all of the answers as it asks.
+        let (release, held) = std::sync::mpsc::channel::<()>();
+        server.served.remote.post(move |_| _ = held.recv()).unwrap();
         let first = connection.begin("GET", "/large", &[]);
         let others = Vec::from_iter((0..100).map(|_| connection.begin("GET", "/part", &[])));
+        drop(release);
         if windows == Windows::Open {
             slowly(|| sip(&connection));
         } else {
